@@ -46,8 +46,13 @@ results: $(VENV)/installed
 install-check:
 	PYTHON=$(PYTHON) tests/install_check.sh
 
-$(VENV)/installed: setup.cfg constraints.txt
+$(VENV)/packages: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)/)' constraints.txt > $(VENV)/constraints.txt
 	$(INSTALL) -e '.[dev]'
+	touch $@ $(VENV)/installed
+
+# Compiles the core again once it has changed.
+$(VENV)/installed: $(wildcard memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd) | $(VENV)/packages
+	[ $@ -nt $(firstword $(shell ls -t $^)) ] || $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from memmap_rpc.bench.report import duration, ratio
+from memmap_rpc._bench.report import duration, ratio
 
 HERE = Path(__file__).parent
 MIB, DIRECT = 1 << 20, "memmap_rpc direct"

@@ -16,8 +16,8 @@ import torch
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc.bench.timing import Step, measure
-from memmap_rpc.bench.works import checksum, expected_checksum, pattern
+from memmap_rpc._bench.cases import checksum, expected_checksum, pattern
+from memmap_rpc._bench.timing import Step, measure
 from memmap_rpc.collectives import BrokenWorldException, WorldManager
 
 CALLERS = 4

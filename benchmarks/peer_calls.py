@@ -14,9 +14,9 @@ import torch.multiprocessing as mp
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc.bench.timing import Step, in_turns
-from memmap_rpc.bench.works import checksum, expected_checksum, pattern
-from memmap_rpc.memory import libc
+from memmap_rpc._bench.cases import checksum, expected_checksum, pattern
+from memmap_rpc._bench.timing import Step, in_turns
+from memmap_rpc._memory import libc
 
 SIZES = (256, 4 << 10, 1 << 20, 16 << 20, 64 << 20)
 LIMITS_FROM = 16 << 20

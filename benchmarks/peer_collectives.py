@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import memmap_rpc
-from memmap_rpc.bench import collectives
+from memmap_rpc._bench import collectives
 
 
 def take_part(folder, seconds):

@@ -7,9 +7,9 @@ import torch
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc import parallel, transport
-from memmap_rpc.bench import splitting, timing
-from memmap_rpc.rpc import join_locally, meeting_place
+from memmap_rpc import parallel
+from memmap_rpc._bench import splitting, timing
+from memmap_rpc._launch import join_locally, launch, rendezvous_file
 
 
 def take_part(report, rank, meeting, contender, transports, seconds):
@@ -33,7 +33,7 @@ def take_part(report, rank, meeting, contender, transports, seconds):
 def run(seconds):
     rows = []
     for setting in (("memmap_rpc", ["uv"]), ("TorchOpt", ["uv"]), ("TorchOpt", None)):
-        with meeting_place() as meeting:
+        with rendezvous_file() as meeting:
             args = meeting, *setting, seconds
-            rows += transport.launch(take_part, ["worker0", "worker1"], args, None)[0]
+            rows += launch(take_part, ["worker0", "worker1"], args, None)[0]
     return rows

@@ -8,10 +8,9 @@ import torch
 from tensordict import TensorDict
 from torch.distributed import rpc
 
-from memmap_rpc import transport
-from memmap_rpc.bench import replay, timing
-from memmap_rpc.bench.replay import BATCH, CAPACITY, VECTORS, Bare, Subject
-from memmap_rpc.rpc import join_locally, meeting_place
+from memmap_rpc._bench import replay, timing
+from memmap_rpc._bench.replay import BATCH, CAPACITY, VECTORS, Bare, Subject
+from memmap_rpc._launch import join_locally, launch, rendezvous_file
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # That its C++ extension was built for another torch.
@@ -91,7 +90,7 @@ def run(seconds):
     rows = [*replay.compare(kinds, seconds), *replay.compare_frames(kinds, seconds)]
     buffer = replay.filled(Subject, VECTORS, CAPACITY).buffer
     for transports in (["uv"], None):
-        with meeting_place() as meeting:
+        with rendezvous_file() as meeting:
             args = meeting, transports, buffer, seconds
-            rows += transport.launch(from_another_process, ["sampler", "server"], args, None)[0]
+            rows += launch(from_another_process, ["sampler", "server"], args, None)[0]
     return rows

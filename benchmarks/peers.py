@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from memmap_rpc.bench import report
-from memmap_rpc.bench.plan import ranked
+from memmap_rpc._bench import report
+from memmap_rpc._bench.plan import ranked
 
 SUBJECTS = ("calls", "replay", "parallel", "collectives")
 

@@ -6,10 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from memmap_rpc.memory import empty, is_shared, share, stats, zeros
+    from memmap_rpc._codec import by_value
+    from memmap_rpc._launch import init, spawn
+    from memmap_rpc._memory import empty, is_shared, share, stats, zeros
+    from memmap_rpc._torch_rpc import disable, enable
     from memmap_rpc.replay import ReplayBuffer, Weights
-    from memmap_rpc.rpc import disable, enable, init, spawn
-    from memmap_rpc.transport import by_value
 
 from memmap_rpc import errors
 
@@ -32,10 +33,11 @@ __all__ = [
 
 # Each layer is imported on first use: importing torch takes seconds, and `--help` needs none of it.
 _LAYERS = {
-    "memory": ("empty", "is_shared", "share", "stats", "zeros"),
-    "transport": ("by_value",),
+    "_memory": ("empty", "is_shared", "share", "stats", "zeros"),
+    "_codec": ("by_value",),
     "replay": ("ReplayBuffer", "Weights"),
-    "rpc": ("disable", "enable", "init", "spawn"),
+    "_torch_rpc": ("disable", "enable"),
+    "_launch": ("init", "spawn"),
 }
 
 if not TYPE_CHECKING:

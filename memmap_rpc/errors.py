@@ -20,6 +20,18 @@ class PeerError(MemmapRpcError):
     """Another process died, failed, or sent something that makes no sense."""
 
 
+class BrokenError(PeerError):
+    """Another process died, shut down or left, and so broke a call or a group."""
+
+
+class ClosedError(MemmapRpcError):
+    """This process itself has closed the thing that it is using.
+
+    Each such error is also of the class that is raised when another process does the closing: a
+    PeerError, a BrokenWorldException or Stopped.
+    """
+
+
 class MismatchError(MemmapRpcError):
     """The ranks of a group disagree on an operation. Nothing was written, and they can go on."""
 

@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.rpc.tensorpipe_rpc_agent_test_fixture i
     TensorPipeRpcAgentTestFixture,
 )
 
-import memmap_rpc.rpc
+import memmap_rpc._torch_rpc
 
 SETTINGS = {
     "default": {},
@@ -119,7 +119,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    CONTEXT.set_forkserver_preload([rpc_utils.__name__, memmap_rpc.rpc.__name__])
+    CONTEXT.set_forkserver_preload([rpc_utils.__name__, memmap_rpc._torch_rpc.__name__])
     tests = [
         f"{suite}.{name}"
         for suite, cls in SUITES.items()

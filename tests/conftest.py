@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 # Every worker is forked from one server that has these loaded, so a world starts in half a second.
 multiprocessing.set_forkserver_preload(
-    ["memmap_rpc.rpc", "memmap_rpc.collectives", "hypothesis.strategies", "pytest"]
+    ["memmap_rpc._launch", "memmap_rpc.collectives", "hypothesis.strategies", "pytest"]
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

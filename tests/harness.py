@@ -23,8 +23,8 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc.memory import CAN_MOVE
-from memmap_rpc.rpc import join_locally, meeting_place
+from memmap_rpc._launch import join_locally, rendezvous_file
+from memmap_rpc._memory import CAN_MOVE
 
 DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -53,7 +53,7 @@ def fragile_world(size=2, *, routes=("direct", "tensorpipe"), setups=None, **rpc
     """
 
     def run(test, arguments, route):
-        with meeting_place() as meeting, processes() as start:
+        with rendezvous_file() as meeting, processes() as start:
             ours, theirs = CONTEXT.Pipe()
             for rank in range(size):
                 setup = (setups or {}).get(rank)
@@ -177,8 +177,11 @@ def via_remote(to, func, *args, **kwargs):
 
 
 def via_later_fetch(to, func, *args, **kwargs):
-    """With a timeout, `to_here` always goes through torch's own fetch."""
-    return rpc.remote(to, func, args, kwargs).to_here(timeout=DEADLINE)
+    """Fetches a value that is there already."""
+    rref = rpc.remote(to, func, args, kwargs)
+    with contextlib.suppress(Exception):  # A failure is for `to_here` to report.
+        rref._get_future().wait()
+    return rref.to_here(timeout=DEADLINE)
 
 
 CALLS = (via_sync, via_async, via_remote, via_later_fetch)
@@ -268,7 +271,7 @@ def group(size=2, *, survivors=None):
         @functools.wraps(body)
         def test(**arguments):
             count = arguments.get("size", size)
-            with meeting_place() as meeting, processes() as start:
+            with rendezvous_file() as meeting, processes() as start:
                 place = count, meeting
                 ranks = [start(_in_group, test, arguments, rank, *place) for rank in range(count)]
                 succeed(*(ranks[rank] for rank in survivors or range(count)))

@@ -16,10 +16,10 @@ from harness import DEADLINE, MIB, arena_files, die, eventually, group, in_forke
 from torch import nn
 
 import memmap_rpc
-from memmap_rpc import memory
+from memmap_rpc import _memory as memory
+from memmap_rpc._memory import libc
 from memmap_rpc.collectives import backend, flat
 from memmap_rpc.errors import MismatchError, PeerError, UnsupportedError
-from memmap_rpc.memory import libc
 
 
 @group(3)

@@ -13,7 +13,7 @@ from harness import DEADLINE, MIB, arena_files, group, torchrun
 from torch import nn
 
 import memmap_rpc
-from memmap_rpc import memory
+from memmap_rpc import _memory as memory
 from memmap_rpc.collectives import boards, flat
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn]

@@ -8,9 +8,10 @@ import sys
 import pytest
 from harness import EXAMPLES, adopting, free_port, processes, python, succeed
 
-from memmap_rpc.bench import report, timing
-from memmap_rpc.bench.plan import Plan, Row, ranked
-from memmap_rpc.cli import bench, doctor, main
+from memmap_rpc._bench import report, timing
+from memmap_rpc._bench.plan import Plan, Row, ranked
+from memmap_rpc._cli import bench, doctor, main
+from memmap_rpc._memory import libc
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--plain"], marks=adopting)])
@@ -30,7 +31,8 @@ def test_apex_learns_resumes_and_survives_a_killed_actor(tmp_path):
 def test_help_does_not_import_torch():
     program = """
 import contextlib, sys
-from memmap_rpc.cli import main
+from memmap_rpc._memory import libc
+from memmap_rpc._cli import main
 for argv in (["--help"], ["bench", "--help"], ["run", "--help"], ["doctor", "--help"]):
     with contextlib.suppress(SystemExit):
         main(argv)
@@ -146,7 +148,7 @@ def test_doctor_says_what_to_do_about_a_failure(capsys, monkeypatch):
     def refuse(*args):
         raise PermissionError("Operation not permitted")
 
-    monkeypatch.setattr(os, "memfd_create", refuse)
+    monkeypatch.setattr(libc, "memfd", refuse)
     monkeypatch.setattr(doctor, "PROBES", doctor.PROBES[:2])
     assert main(["doctor"]) == 1
     assert "FAIL  memfd: Operation not permitted\n      This needs" in capsys.readouterr().out

@@ -68,10 +68,13 @@ def test_stats_count_each_route(route):
         lambda: via_sync(1, identity, rref),
         lambda: rref.rpc_sync().copy(),
         lambda: rref.rpc_async().copy().wait(),
+        lambda: rref.remote().copy().to_here(),
+        lambda: via_remote(1, int),
+        lambda: via_sync(1, identity, rpc.RRef(1)),
     ):
         assert routes_of(action) == ((1, 0) if route == "direct" else (0, 1))
     assert routes_of(profiled) == (0, 1)
-    assert routes_of(in_context) == routes_of(lambda: via_remote(1, int)) == (0, 1)
+    assert routes_of(in_context) == (0, 1)
 
 
 def raise_it(kind):

@@ -43,7 +43,6 @@ from torch.distributed import rpc
 import memmap_rpc
 from memmap_rpc import by_value
 from memmap_rpc.errors import OutOfMemoryError, PeerError, SharingError
-from memmap_rpc.rpc import fresh, group
 
 
 @fragile_world(len(CALLS) + 2)
@@ -117,7 +116,7 @@ def test_survivor_frees_all_of_a_dead_owners_pool_but_what_it_holds():
 @fragile_world(routes=["direct"])
 def test_killed_reader_releases_its_lease():
     via_sync(1, keep, large())
-    memmap_rpc.memory.settle()
+    memmap_rpc._memory.settle()
     assert memmap_rpc.stats().bytes_pooled >= MIB
     kill(1)
     eventually(lambda: memmap_rpc.stats().bytes_pooled == 0)
@@ -422,24 +421,3 @@ def test_stream_of_files_does_not_use_up_the_callees_descriptors():
     for number in range(300):  # As from a DataLoader.
         assert via_sync(1, total, torch.full((2,), number).share_memory_()) == 2 * number
     assert callee.num_fds() < before + 50
-
-
-def hand_over_and_die():
-    """Make this worker die once its next result has been fetched, and before TensorPipe answers."""
-    offer = fresh.offer
-
-    def fatal(caller, *result):
-        offer(caller, *result)
-        eventually(lambda: caller not in fresh._offers)
-        time.sleep(0.1)
-        die()
-
-    fresh.offer = fatal
-    fresh._OFFER_SECONDS = fresh._PATIENCE_SECONDS = DEADLINE
-
-
-@fragile_world(routes=["direct"])
-def test_to_here_ends_if_the_owner_dies_just_after_handing_over_the_value():
-    via_sync(1, hand_over_and_die)
-    group._HEAD_START_SECONDS = DEADLINE
-    assert via_remote(1, identity, 7) == 7

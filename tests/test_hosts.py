@@ -32,9 +32,10 @@ from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, parallel
+from memmap_rpc._launch import rendezvous_file
+from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc.collectives import WorldManager
 from memmap_rpc.errors import MismatchError, PeerError, SharingError
-from memmap_rpc.memory import CAN_MOVE
 
 NEAR, FAR = 1, 2
 
@@ -254,7 +255,7 @@ def share_more_than_dev_shm_holds(rank, meeting, hide_dev_shm):
 
 @pytest.mark.parametrize("hide_dev_shm", [False, True])
 def test_dev_shm_may_be_small_or_absent(hosts, hide_dev_shm):
-    with memmap_rpc.rpc.meeting_place() as meeting, processes() as start:
+    with rendezvous_file() as meeting, processes() as start:
         scenario = share_more_than_dev_shm_holds
         succeed(*(start(contain, hosts[0], scenario, r, meeting, hide_dev_shm) for r in range(2)))
 

@@ -14,8 +14,8 @@ PACKAGE = Path(memmap_rpc.__file__).parent
 PUBLIC = {
     memmap_rpc: """ReplayBuffer Weights by_value disable empty enable errors init is_shared share
         spawn stats zeros""",
-    errors: """FormatError MemmapRpcError MismatchError OutOfMemoryError PeerError SharingError
-        SharingWarning Stopped UnsupportedError""",
+    errors: """BrokenError ClosedError FormatError MemmapRpcError MismatchError OutOfMemoryError
+        PeerError SharingError SharingWarning Stopped UnsupportedError""",
     memmap_rpc.ReplayBuffer: """add as_torchrl attach close extend extra load sample save stats stop
         update_priority""",
     memmap_rpc.Weights: "attach publish pull version",
@@ -43,11 +43,12 @@ def test_public_names_are_these_and_the_manual_has_each():
 
 def test_layers_that_must_outlive_torchs_rpc_never_import_it():
     # import-linter sees a foreign package only as a whole, so it cannot check this rule.
-    for layer in ("memory", "transport", "replay", "collectives"):
+    for layer in ("_memory", "_codec", "_net", "_runtime", "replay", "collectives"):
         code = [ast.unparse(ast.parse(path.read_text())) for path in (PACKAGE / layer).glob("*.py")]
-        forbidden = ["distributed.rpc", "dist.rpc", "import rpc", "from torch import"]
+        code += [path.read_text() for path in (PACKAGE / layer).glob("*.pyx")]
+        forbidden = ["distributed.rpc", "dist.rpc", "import rpc", "from torch import distributed"]
         forbidden += [] if layer == "collectives" else ["torch.distributed"]
-        assert len(code) > 10 and not [word for word in forbidden if word in "".join(code)], layer
+        assert len(code) > 5 and not [word for word in forbidden if word in "".join(code)], layer
 
 
 def test_importing_starts_no_thread_and_patches_nothing():

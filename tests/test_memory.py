@@ -17,9 +17,10 @@ from harness import MIB, adopting, eventually, in_forked_child, large
 from tensordict import MemoryMappedTensor, TensorDict, lazy_stack
 
 import memmap_rpc
-from memmap_rpc import is_shared, memory, share
+from memmap_rpc import _memory as memory
+from memmap_rpc import is_shared, share
+from memmap_rpc._memory import adoption, limits
 from memmap_rpc.errors import OutOfMemoryError, PeerError, SharingError
-from memmap_rpc.memory import adoption, limits
 
 
 @adopting

@@ -314,7 +314,7 @@ def against_torchopt(rank):
         torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     large = torch.ones(2, MIB)
     assert theirs.remote_sync_call(total, args=(large,)) == [MIB, MIB]
-    assert memmap_rpc.is_shared(large) == memmap_rpc.memory.CAN_MOVE
+    assert memmap_rpc.is_shared(large) == memmap_rpc._memory.CAN_MOVE
 
 
 def test_same_results_as_torchopt_which_also_runs_on_memmap_rpc():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from memmap_rpc import ReplayBuffer
+from memmap_rpc._memory import libc
 from memmap_rpc.errors import FormatError
 from memmap_rpc.replay import checkpoint
 
@@ -62,7 +63,7 @@ def test_version_1_path_buffer_opens(tmp_path):
 @pytest.mark.parametrize("has_tmpfile", [True, False])
 def test_save_keeps_everything_and_leaves_one_file(tmp_path, monkeypatch, has_tmpfile):
     if not has_tmpfile:
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # As on NFS, the open then fails.
+        monkeypatch.setattr(libc, "O_TMPFILE", os.O_DIRECTORY)  # As on NFS, the open then fails.
     fixture_buffer().save(tmp_path / "saved")
     assert len(ReplayBuffer.load(tmp_path / "saved")) == 0
     fill(fixture_buffer()).save(tmp_path / "saved", extra=EXTRA)

@@ -28,9 +28,9 @@ from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, share
+from memmap_rpc._memory import CAN_MOVE, adoption
+from memmap_rpc._torch_rpc import hooks
 from memmap_rpc.errors import SharingWarning
-from memmap_rpc.memory import CAN_MOVE, adoption
-from memmap_rpc.rpc import hooks
 
 
 def describe(x):
@@ -354,7 +354,7 @@ def test_gradients_cross_inside_an_autograd_context():
 
 
 def send_large_argument(rank):
-    adoption.CAN_MOVE = memmap_rpc.memory.CAN_MOVE = hooks._warned_of_old_torch = False
+    adoption.CAN_MOVE = memmap_rpc._memory.CAN_MOVE = hooks._warned_of_old_torch = False
     with pytest.warns(SharingWarning, match="Only explicit sharing works"):
         memmap_rpc.enable()
     plain, shared = large(), share(large())

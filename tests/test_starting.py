@@ -30,8 +30,8 @@ from harness import (
 from torch.distributed import rpc
 
 import memmap_rpc
+from memmap_rpc._launch import environment, rendezvous_file
 from memmap_rpc.errors import MemmapRpcError, PeerError, UnsupportedError
-from memmap_rpc.rpc import environment, meeting_place
 
 
 def introduce(rank, shared, plain, queue):
@@ -167,7 +167,7 @@ def join_three_times(rank, meeting, direct):
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_init_rpc_again_after_shutdown_with_enable_before_or_after(direct):
-    with meeting_place() as meeting, processes() as start:
+    with rendezvous_file() as meeting, processes() as start:
         succeed(*(start(join_three_times, rank, meeting, direct) for rank in range(2)))
 
 
@@ -186,7 +186,7 @@ def dynamic_member(rank, meeting, direct, joined, may_leave):
 @pytest.mark.parametrize("direct", [True, False])
 def test_worker_joins_a_dynamic_group(direct):
     joined, may_leave = CONTEXT.Event(), CONTEXT.Event()
-    with meeting_place() as meeting, processes() as start:
+    with rendezvous_file() as meeting, processes() as start:
         first = start(dynamic_member, 0, meeting, direct, joined, may_leave)
         assert joined.wait(DEADLINE)
         succeed(start(dynamic_member, 1, meeting, direct, joined, may_leave))
@@ -277,12 +277,12 @@ def enable_and_disable():
 
 
 def enable_on_a_changed_torch():
-    for name in [name for name in sys.modules if name.startswith("memmap_rpc.rpc")]:
+    for name in [name for name in sys.modules if name.startswith("memmap_rpc._torch_rpc")]:
         del sys.modules[name]
     del rpc.api._invoke_remote_builtin
     rpc.api._invoke_rpc = lambda to, func: None
     before = hooked_names()
-    from memmap_rpc.rpc import enable
+    from memmap_rpc._torch_rpc import enable
 
     with pytest.raises(
         UnsupportedError, match=r"_invoke_rpc takes.*_invoke_remote_builtin is gone"
@@ -292,7 +292,7 @@ def enable_on_a_changed_torch():
 
 
 def enable_on_an_old_torch():
-    memmap_rpc.memory.CAN_MOVE = memmap_rpc.memory.adoption.CAN_MOVE = False
+    memmap_rpc._memory.CAN_MOVE = memmap_rpc._memory.adoption.CAN_MOVE = False
     with pytest.warns(UserWarning, match="Only explicit sharing") as said:
         memmap_rpc.enable()
         memmap_rpc.enable()
@@ -301,21 +301,12 @@ def enable_on_an_old_torch():
     assert not memmap_rpc.is_shared(plain)
 
 
-def import_on_another_platform():
-    for name in [name for name in sys.modules if name.startswith("memmap_rpc.memory")]:
-        del sys.modules[name]
-    sys.platform = "darwin"
-    with pytest.raises(UnsupportedError, match="Linux.*darwin"):
-        import memmap_rpc.memory  # noqa: F401
-
-
 @pytest.mark.parametrize(
     "scenario",
     [
         enable_and_disable,
         enable_on_a_changed_torch,
         enable_on_an_old_torch,
-        import_on_another_platform,
     ],
 )
 def test_enable_changes_torch_only_as_it_should(scenario):

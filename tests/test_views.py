@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import MemoryMappedTensor
 
 import memmap_rpc
-from memmap_rpc.memory import CAN_MOVE
+from memmap_rpc._memory import CAN_MOVE
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 

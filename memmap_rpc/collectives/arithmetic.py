@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from memmap_rpc._memory import libc
 from memmap_rpc.collectives.flat import tensor_at
-from memmap_rpc.memory import libc
 
 # Each operation, and the kinds of NumPy type that it takes: bool, integer, float and complex.
 _OPERATIONS = {

@@ -17,10 +17,10 @@ from collections.abc import Sequence
 
 import torch
 
-from memmap_rpc import memory, transport
+from memmap_rpc import _memory as memory
+from memmap_rpc._memory import Futex, Region, fence, libc
 from memmap_rpc.collectives.loans import Loans
 from memmap_rpc.collectives.mesh import Mesh
-from memmap_rpc.memory import Region, Signal, fence, libc
 
 # Large enough that a step's Python is a tenth of its work, and small enough to stay in the cache.
 _OUTBOX_BYTES = 1 << 20
@@ -61,7 +61,7 @@ class MemoryBoard(Board):
         outboxes_at = libc.round_up(headers_at + 2 * size * header_bytes)
         self._region = self._common_region(outboxes_at + 2 * size * self.capacity)
         view, base = self._region.view(), self._region.address + outboxes_at
-        self._signal = Signal(self._region, 0)
+        self._signal = Futex(self._region, 0)
         self._broken = view[_BROKEN_AT:][:1]
         self._steps = view[_STEPS_AT:][: 8 * size].cast("q")
         self._asleep = view[_STEPS_AT + 8 * size :][:size]
@@ -72,7 +72,7 @@ class MemoryBoard(Board):
         self._headers = [[(v[:4].cast("I"), v[4:header_bytes]) for v in row] for row in views]
         self._count = 0
         self.loans = Loans(mesh, members, channel)
-        self._spinner = transport.Spinner()
+        self._spinner = memory.Spinner()
         self.outbox = self._outboxes[1][self.rank]
         mesh.observers.append(self._on_news)
 
@@ -89,7 +89,7 @@ class MemoryBoard(Board):
         if self._have_all_arrived():
             if any(self._asleep):  # The last to arrive wakes the others.
                 self._signal.wake_all()
-        elif not self._spinner.spin(self._have_all_arrived, transport.LONG_SPIN):
+        elif not self._spinner.spin(self._have_all_arrived):
             self._sleep()
         fence()
         if header:

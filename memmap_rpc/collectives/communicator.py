@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from memmap_rpc import transport
+from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.backend import ProcessGroup
 from memmap_rpc.errors import PeerError
 
@@ -49,7 +49,7 @@ class World:
     def fail(self, reason: str) -> None:
         if self._failure is None:
             self._failure = reason
-            transport.start_thread("world abort", self.process_group.abort)
+            start_thread("world abort", self.process_group.abort)
 
     def future_of(self, work: Any) -> concurrent.futures.Future[Any]:
         return in_thread(work.wait)
@@ -91,7 +91,7 @@ def in_thread(func: Callable[[], Any]) -> concurrent.futures.Future[Any]:
         except Exception as error:
             future.set_exception(error)
 
-    transport.start_thread("world", run)
+    start_thread("world", run)
     return future
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from memmap_rpc import memory
+from memmap_rpc import _memory as memory
+from memmap_rpc._memory import Region, libc
 from memmap_rpc.errors import SharingError, UnsupportedError
-from memmap_rpc.memory import Region, libc
 
 _copy = libc.copy
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from memmap_rpc import transport
-from memmap_rpc.collectives import meeting, operations
+from memmap_rpc._util.threads import start_thread
+from memmap_rpc.collectives import operations, rendezvous
 from memmap_rpc.collectives.agreement import Call
 from memmap_rpc.collectives.arithmetic import Reduction
 from memmap_rpc.collectives.boards import Board, MemoryBoard, WireBoard
@@ -40,12 +40,12 @@ class Group:
         rank: int,
         labels: Sequence[int],
         timeout: float,
-        make_gloo: meeting.GlooMaker,
+        make_gloo: rendezvous.GlooMaker,
         *,
         share_memory: bool = True,
         give_up: threading.Event | None = None,
     ) -> None:
-        wires, hosts = meeting.meet(
+        wires, hosts = rendezvous.meet(
             store, rank, labels, timeout, make_gloo, share_memory, give_up or threading.Event()
         )
         self.mesh = mesh = Mesh(rank, wires, labels, timeout)
@@ -94,7 +94,7 @@ class Group:
         with self._starting:
             self.mesh.check()
             if self._worker is None:
-                self._worker = transport.start_thread("collectives", self._work)
+                self._worker = start_thread("collectives", self._work)
             self._queued.append(future)
             self._jobs.put((job, args))
         # A future's callback runs on the worker, and may be about to wait for this.

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memmap_rpc import memory
+from memmap_rpc import _memory as memory
+from memmap_rpc._memory import Segment
 from memmap_rpc.collectives.flat import Flat
 from memmap_rpc.collectives.mesh import Mesh
-from memmap_rpc.memory import Segment
 
 LEND_FROM = 512 << 10
 # An arena gives its pages back while it is still mapped. A file does not, and so is sent each time.

@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from memmap_rpc import transport
+from memmap_rpc import _net as net
+from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.wires import Frame, Note, Wire
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
@@ -45,7 +46,7 @@ class Mesh:
         _meshes.add(self)
 
     def start(self) -> None:
-        self._readers = [transport.start_thread("wire", self._read, peer) for peer in self.wires]
+        self._readers = [start_thread("wire", self._read, peer) for peer in self.wires]
 
     def name(self, *ranks: int) -> str:
         return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(self.labels[r]) for r in ranks)}"
@@ -128,7 +129,7 @@ class Mesh:
         try:
             while self._handle(peer, *self.wires[peer].receive()):
                 pass
-        except transport.LinkClosedError:
+        except net.ENDED:
             self.fail(f"{self.name(peer)} died")
         except Exception as error:
             self.fail_by(error)

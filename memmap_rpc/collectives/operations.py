@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from memmap_rpc._memory import Segment, libc
 from memmap_rpc.collectives import agreement
 from memmap_rpc.collectives.agreement import Call, Sizes, Verdict
 from memmap_rpc.collectives.arithmetic import Reduction, reduction
@@ -13,7 +14,6 @@ from memmap_rpc.collectives.boards import Board
 from memmap_rpc.collectives.flat import NOTHING, Flat
 from memmap_rpc.collectives.loans import LEND_FROM
 from memmap_rpc.errors import MismatchError
-from memmap_rpc.memory import Segment, libc
 
 # While all ranks' tensors together are this small, one step beats sharing out the arithmetic.
 _ONE_STEP_BYTES = 256 << 10

@@ -15,10 +15,10 @@ from concurrent.futures import Future
 
 import torch
 
-from memmap_rpc import memory
+from memmap_rpc import _memory as memory
 from memmap_rpc.collectives.flat import NOTHING, Flat
 from memmap_rpc.collectives.mesh import Mesh
-from memmap_rpc.collectives.wires import SMALL_BLOCK, LinkWire, Note
+from memmap_rpc.collectives.wires import SMALL_BLOCK, NearWire, Note
 from memmap_rpc.errors import MismatchError, PeerError
 
 _PIECE_BYTES = 2 << 20
@@ -147,7 +147,7 @@ class Pairs:
 
     def _piece(self, transfer: _Transfer, peer: int) -> torch.Tensor:
         flat, wire = transfer.flat, self._mesh.wires[peer]
-        may_lend = flat.nbytes > SMALL_BLOCK and not transfer.done and isinstance(wire, LinkWire)
+        may_lend = flat.nbytes > SMALL_BLOCK and not transfer.done and isinstance(wire, NearWire)
         if may_lend and (place := flat.place()):
             block = memory.bytes_of(place[0])[place[1] : place[1] + flat.nbytes]
             transfer.is_lent = True

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from memmap_rpc import transport
+from memmap_rpc import _net as net
 
 BY_NAME = -1  # In place of a port: members of one host find an unused one by the world's name.
 
@@ -34,7 +34,7 @@ def serve(world_name: str, addr: str, port: int, timeout: float) -> Iterator[dis
     )
     with contextlib.ExitStack() as stack:
         if port == BY_NAME:
-            announcement = transport.Announcement("world", world_name, bound, is_new=True)
+            announcement = net.Announcement("world", world_name, bound, is_new=True)
             stack.callback(announcement.close)
         yield store
 
@@ -44,7 +44,7 @@ def connect(world_name: str, addr: str, port: int, deadline: float) -> dist.Stor
     seconds = max(deadline - time.monotonic(), 0.1)
     try:
         if port == BY_NAME:
-            port = transport.find("world", world_name, 0)
+            port = net.find("world", world_name, 0)
         socket.create_connection((addr, port), min(seconds, 2)).close()  # Torch's tries are noisy.
         return dist.TCPStore(addr, port, timeout=datetime.timedelta(seconds=seconds))
     except socket.gaierror as error:

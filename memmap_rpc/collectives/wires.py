@@ -1,4 +1,4 @@
-"""Wires: ordered frames between two ranks, over a link within a host and over gloo between hosts.
+"""Wires: ordered frames between two ranks, over a connection within a host and over gloo between hosts.
 
 A frame is a note, which is a list that JSON can hold, and perhaps a block of bytes.
 """
@@ -14,9 +14,13 @@ from typing import Any, Protocol
 
 import torch
 
-from memmap_rpc import memory, transport
-from memmap_rpc.memory import libc
-from memmap_rpc.transport import Kind, Link, LinkClosedError
+from memmap_rpc import _memory as memory
+from memmap_rpc._codec import Policy, encode, pack
+from memmap_rpc._memory import libc
+from memmap_rpc._net import ENDED, Connection
+from memmap_rpc._util import deadlines
+from memmap_rpc._util.threads import start_thread
+from memmap_rpc.errors import BrokenError, PeerError
 
 Note = list[Any]
 Frame = tuple[Note, torch.Tensor | None]
@@ -32,7 +36,7 @@ class Wire(Protocol):
         """Bytes to fill and send."""
 
     def send(self, note: Note, block: torch.Tensor | None = None) -> None:
-        """Never blocks. If the peer is gone, it is `receive` that says so."""
+        """Blocks only for a peer that is far behind. If it is gone, `receive` says so."""
 
     def receive(self) -> Frame:
         """For one thread. Raises PeerError at the end."""
@@ -48,9 +52,9 @@ def _private_block(nbytes: int) -> torch.Tensor:
     return memory.prototypes[torch.uint8].new_empty(nbytes)
 
 
-class LinkWire:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+class NearWire:
+    def __init__(self, connection: Connection, timeout: float) -> None:
+        self._connection, self._timeout = connection, timeout
 
     def new_block(self, nbytes: int) -> torch.Tensor:
         if nbytes <= SMALL_BLOCK:
@@ -58,19 +62,24 @@ class LinkWire:
         return memory.bytes_of(memory.pool.empty(nbytes))
 
     def send(self, note: Note, block: torch.Tensor | None = None) -> None:
-        message = transport.pack(transport.dumps((note, block)), transport.Policy())[0]
-        with contextlib.suppress(LinkClosedError):
-            self._link.send(Kind.REPLY, 0, message)
+        message = pack(encode((note, block)), Policy())
+        try:
+            self._connection.send(message, deadlines.after(self._timeout))
+        except ENDED:
+            pass
+        except TimeoutError:
+            self.cut()  # So that the word of this failure does not wait as long again.
+            raise PeerError(f"a rank has read nothing for {self._timeout:g} s") from None
 
     def receive(self) -> Frame:
-        frame: Frame = self._link.receive_message().load()
+        frame: Frame = self._connection.receive(deadlines.NEVER).load()
         return frame
 
     def cut(self) -> None:
-        self._link.interrupt()
+        self._connection.interrupt()
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
 
 class GlooWire:
@@ -79,7 +88,7 @@ class GlooWire:
     def __init__(self, gloo: Any, peer: int) -> None:
         self._gloo, self._peer = gloo, peer
         self._outgoing: queue.SimpleQueue[list[torch.Tensor] | None] = queue.SimpleQueue()
-        self._writer = transport.start_thread("gloo writer", self._write)
+        self._writer = start_thread("gloo writer", self._write)
 
     def new_block(self, nbytes: int) -> torch.Tensor:
         return _private_block(nbytes)
@@ -119,7 +128,7 @@ class GlooWire:
             if nbytes:
                 self._gloo.recv([block], self._peer, 0).wait(_FOREVER)
         except RuntimeError as error:
-            raise LinkClosedError(str(error)) from None
+            raise BrokenError(str(error)) from None
         return block
 
     def _write(self) -> None:

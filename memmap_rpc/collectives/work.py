@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from memmap_rpc import transport
+from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.mesh import Mesh
 
 
@@ -91,7 +91,7 @@ class PairWork(Work):
 
     def _when_done(self, callback: Callable[[Any], object]) -> None:
         # Not on the wire's thread, which a callback that waits would hold up for good.
-        super()._when_done(lambda done: transport.start_thread("callback", callback, done))
+        super()._when_done(lambda done: start_thread("callback", callback, done))
 
 
 def _text(error: BaseException | None) -> str | None:

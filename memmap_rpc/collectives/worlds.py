@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from memmap_rpc import checks, transport
+from memmap_rpc import _net as net
+from memmap_rpc._util import checks
 from memmap_rpc.collectives import stores
 from memmap_rpc.collectives.backend import ProcessGroup
 from memmap_rpc.collectives.communicator import (
@@ -72,7 +73,7 @@ class WorldManager:
             timeout: Seconds to wait for the others: now, and in each collective.
             device: This member's GPU, for the "nccl" backend.
         """
-        transport.checked_name(world_name or "")
+        net.checked_name(world_name or "")
         checks.whole("rank", rank, 0, checks.whole("world_size", world_size, 1) - 1)
         checks.whole("port", port, stores.BY_NAME, 65535)
         if backend not in _BACKENDS or not port or not checks.real("timeout", timeout):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import rpc
 
-from memmap_rpc import rpc as core
+from memmap_rpc import _torch_rpc as core
 from memmap_rpc.parallel import gradients, waiting, world
 from memmap_rpc.parallel.partitioners import SlicedArgs, batch_partitioner
 from memmap_rpc.parallel.reducers import Results

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from memmap_rpc import rpc as core
+from memmap_rpc import _torch_rpc as core
 from memmap_rpc.parallel.calls import Partitioner, Reducer, remote_async_call, remote_sync_call
 from memmap_rpc.parallel.reducers import mean_reducer
 

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from memmap_rpc import memory
-from memmap_rpc import rpc as core
+from memmap_rpc import _memory as memory
+from memmap_rpc import _torch_rpc as core
 from memmap_rpc.errors import MemmapRpcError
 from memmap_rpc.parallel import autograd, tapes, waiting, world
 from memmap_rpc.parallel.tapes import Function, Tensors

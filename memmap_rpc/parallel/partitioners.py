@@ -14,10 +14,10 @@ from typing import Any, TypeVar, cast
 import torch
 from tensordict import is_tensor_collection
 
-from memmap_rpc import memory
-from memmap_rpc import rpc as core
+from memmap_rpc import _memory as memory
+from memmap_rpc import _torch_rpc as core
+from memmap_rpc._codec import ByValue
 from memmap_rpc.parallel import world
-from memmap_rpc.transport import ByValue
 
 T = TypeVar("T")
 Part = tuple[int, Any, Any]  # A rank, args and kwargs.

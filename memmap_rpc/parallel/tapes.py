@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import rpc
 
+from memmap_rpc._codec import by_value
 from memmap_rpc.errors import MemmapRpcError
 from memmap_rpc.parallel import waiting
-from memmap_rpc.transport import by_value
 
 Tensors = Sequence[torch.Tensor]
 Grads = Sequence[torch.Tensor | None]

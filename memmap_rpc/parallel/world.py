@@ -15,7 +15,8 @@ import torch
 from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
-from memmap_rpc import rpc as core
+from memmap_rpc import _torch_rpc as core
+from memmap_rpc._launch import join_job, read_job
 from memmap_rpc.errors import PeerError
 from memmap_rpc.parallel.waiting import results_of
 
@@ -121,10 +122,10 @@ def auto_init_rpc(
         def main(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 if not core.is_running():
-                    job = core.read_job(os.environ)
+                    job = read_job(os.environ)
                     info = get_world_info()._replace(world_rank=job.rank, world_size=job.world_size)
                     name = worker_name_format(**info._asdict())
-                    stack.enter_context(core.join_job(name, job, 60, backend, rpc_backend_options))
+                    stack.enter_context(join_job(name, job, 60, backend, rpc_backend_options))
                 if worker_init_fn is not None:
                     worker_init_fn()
                 barrier(timeout=0)

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from memmap_rpc import checks, transport
+from memmap_rpc import _net as net
+from memmap_rpc._memory import Region, pool
+from memmap_rpc._util import checks
 from memmap_rpc.errors import Stopped
-from memmap_rpc.memory import Region, pool
 from memmap_rpc.replay import checkpoint, files, holder, sampling, updates
 from memmap_rpc.replay.layout import Description, Layout
 from memmap_rpc.replay.ring import NEXT, OLDEST, RESERVED, SAMPLED, STOPPED, Ring
@@ -77,7 +78,7 @@ class ReplayBuffer:
         name: str | None = None,
         path: files.FilePath | None = None,
     ) -> None:
-        transport.checked_name(name)
+        net.checked_name(name)
         description = Description.checked(
             capacity,
             Schema.like(example),
@@ -97,7 +98,7 @@ class ReplayBuffer:
     ) -> ReplayBuffer:
         """Join the buffer with this name or in this file, waiting up to `timeout` for it."""
         if path is None and name is not None:
-            return _arrive(transport.find(cls._KIND, name, checks.seconds(timeout)), name)
+            return _arrive(net.find(cls._KIND, name, checks.seconds(timeout)), name)
         if path is None or name is not None:
             raise TypeError("attach() takes either a name or a path.")
         return cls.__new__(cls)._hold(_ring_in(path, checks.seconds(timeout)), None, is_new=False)
@@ -107,7 +108,7 @@ class ReplayBuffer:
         cls, path: files.FilePath, *, name: str | None = None, into: files.FilePath | None = None
     ) -> ReplayBuffer:
         """A new buffer with the contents of a checkpoint: in memory, or in the new file `into`."""
-        transport.checked_name(name)
+        net.checked_name(name)
         with contextlib.ExitStack() as making:
             ring, extra = checkpoint.load(path, lambda found: _new_ring(found, into, making))
         buffer = cls.__new__(cls)._hold_new(ring, name, into)

@@ -10,7 +10,7 @@ import stat
 import time
 from collections.abc import Iterator
 
-from memmap_rpc.memory import Region, map_file
+from memmap_rpc._memory import Region, libc, map_file
 from memmap_rpc.replay.layout import Layout
 
 FilePath = str | os.PathLike[str]
@@ -26,7 +26,7 @@ def new_file(path: FilePath, *, replace: bool) -> Iterator[int]:
             cleanup.callback(os.close, here := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
             cleanup.callback(_discard, temporary, here)
             try:  # With no name, not even a kill leaves it behind.
-                fd = os.open(".", os.O_RDWR | os.O_TMPFILE, 0o666, dir_fd=here)
+                fd = os.open(".", os.O_RDWR | libc.O_TMPFILE, 0o666, dir_fd=here)
                 source = f"/proc/self/fd/{fd}"
             except OSError:  # NFS and a few others lack O_TMPFILE.
                 fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=here)
@@ -73,7 +73,7 @@ def new_buffer(path: FilePath, layout: Layout) -> Iterator[Region]:
     """An empty buffer in a sparse file, which gets its name when the block has ended well."""
     with new_file(path, replace=False) as fd:
         os.ftruncate(fd, layout.size)
-        os.posix_fallocate(fd, 0, layout.bookkeeping_size)
+        libc.reserve(fd, 0, layout.bookkeeping_size)
         write_at(fd, layout.header, 0)
         yield map_file(fd, 0, layout.size, linger=False)
 

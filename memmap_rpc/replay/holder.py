@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any, NoReturn
 
-from memmap_rpc.memory import Portable, Region
-from memmap_rpc.transport import Announcement
+from memmap_rpc._memory import Portable, Region
+from memmap_rpc._net import Announcement
 
 _THROUGH_AN_RREF = {
     "ReplayBuffer": "rref.rpc_sync().add(row)",

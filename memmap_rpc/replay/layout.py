@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from memmap_rpc import checks
+from memmap_rpc._memory import Region
+from memmap_rpc._util import checks
 from memmap_rpc.errors import FormatError
-from memmap_rpc.memory import Region
 from memmap_rpc.replay import priorities
 from memmap_rpc.replay.schema import Array, Schema
 

@@ -14,15 +14,14 @@ that can then be wrong: the sum tree.
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from memmap_rpc._memory import Futex, Mutex, Region, libc
 from memmap_rpc.errors import FormatError, Stopped
-from memmap_rpc.memory import Mutex, Region, Signal
 from memmap_rpc.replay.layout import COUNTERS_AT, SIGNAL_AT, Layout
 from memmap_rpc.replay.priorities import SumTree
 from memmap_rpc.replay.schema import Array
@@ -68,7 +67,7 @@ class Ring:
             top = len(levels) // 2 + 1
             self.tree = SumTree(levels[0], levels[1:top], levels[top:])
         self._mutex = Mutex(region)
-        self._signal = Signal(region, SIGNAL_AT)
+        self._signal = Futex(region, SIGNAL_AT)
         self._closed = False
         try:
             if opened is not None and self._mutex.try_exclusive(_HOLDERS):
@@ -171,7 +170,7 @@ class Ring:
     def _start_new_run(self, source: str) -> None:
         """The last run's stop is over. A sparse copy of the file has lost its reserved space."""
         self.check(source)
-        os.posix_fallocate(self.region.segment.fd, 0, self.layout.bookkeeping_size)
+        libc.reserve(self.region.segment.fd, 0, self.layout.bookkeeping_size)
         self.counters[STOPPED] = self.counters[RESERVED] = 0
 
     def close(self) -> None:
@@ -240,7 +239,7 @@ class Ring:
                 for field, place in zip(fields, self.layout.columns, strict=True):
                     if size := (wanted - have) * field.nbytes:
                         offset = place.offset + have * field.nbytes
-                        os.posix_fallocate(self.region.segment.fd, offset, size)
+                        libc.reserve(self.region.segment.fd, offset, size)
             except OSError as error:
                 failure = error
             else:

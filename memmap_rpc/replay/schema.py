@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from memmap_rpc.memory import is_dense, libc
+from memmap_rpc._memory import is_dense, libc
 
 Path = tuple[str, ...]
 Array = np.ndarray[Any, Any]

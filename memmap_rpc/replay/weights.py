@@ -20,8 +20,10 @@ from typing import Any
 
 import torch
 
-from memmap_rpc import checks, memory, transport
-from memmap_rpc.memory import Locks, Mutex, Region, Signal, fence
+from memmap_rpc import _memory as memory
+from memmap_rpc import _net as net
+from memmap_rpc._memory import Futex, Locks, Mutex, Region, fence
+from memmap_rpc._util import checks
 from memmap_rpc.replay import holder
 from memmap_rpc.replay.schema import Path, in_order, is_branch, label, leaves
 
@@ -51,7 +53,7 @@ class Weights:
         if not specs:
             raise ValueError("source has no tensors in it.")
         fields = [[path, str(dtype).removeprefix("torch."), shape] for path, dtype, shape in specs]
-        text = json.dumps({"name": transport.checked_name(name), "fields": fields}).encode()
+        text = json.dumps({"name": net.checked_name(name), "fields": fields}).encode()
         *_, size = _offsets(specs, len(text))
         region = memory.pool.zeros(size)
         region.view()[:8].cast("q")[_LENGTH] = len(text)
@@ -63,7 +65,7 @@ class Weights:
     @classmethod
     def attach(cls, name: str, *, timeout: float = 30) -> Weights:
         """Join the weights with this name, waiting up to `timeout` for them."""
-        return _arrive(transport.find(cls._KIND, name, checks.seconds(timeout)))
+        return _arrive(net.find(cls._KIND, name, checks.seconds(timeout)))
 
     @property
     def version(self) -> int:
@@ -113,7 +115,7 @@ class Weights:
                 for _ in range(_SLOTS)
             ]
         self._publishing = Mutex(region)
-        self._signal = Signal(region, _SIGNAL_AT)
+        self._signal = Futex(region, _SIGNAL_AT)
         name: str | None = description["name"]
         return name
 

@@ -1,0 +1,224 @@
+"""The pieces of work that are timed over RPC. Rank 0 calls the other ranks in turn."""
+
+from __future__ import annotations
+
+import functools
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import MemoryMappedTensor, TensorDict
+from torch.distributed import rpc
+
+import memmap_rpc
+from memmap_rpc import _memory as memory
+from memmap_rpc import parallel
+from memmap_rpc._bench import splitting
+from memmap_rpc._bench.plan import Plan
+from memmap_rpc._bench.timing import Step
+
+STOCK, NAMED, HANDLES, DIRECT = "stock", "named file", "memmap_rpc", "memmap_rpc direct"
+ALONE = "one process"
+_SIZES = (4 << 10, 1 << 20, 64 << 20)
+_REFERENCE_SIDE = 10_000
+_ROW = 10
+_IN_FLIGHT = 64
+_MANY = 200
+
+# What a worker keeps between the calls of one piece of work.
+kept: dict[str, Any] = {}
+
+
+class Scene(NamedTuple):
+    plan: Plan
+    contender: str
+    folder: str  # For the named files.
+
+    @property
+    def callees(self) -> range:
+        return range(1, self.plan.world_size)
+
+    def callee(self, number: int) -> int:
+        return 1 + number % (self.plan.world_size - 1)
+
+    def name(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy in a named file: the workaround that users of stock RPC have."""
+        path = os.path.join(self.folder, uuid.uuid4().hex)
+        named: torch.Tensor = MemoryMappedTensor.from_tensor(tensor, filename=path)
+        return named
+
+    def shared(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As shared as this contender can make it."""
+        if self.contender == STOCK:
+            return tensor
+        if self.contender == NAMED:
+            return self.name(tensor)
+        return memmap_rpc.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
+
+class Work(NamedTuple):
+    case: str
+    name: str
+    size: int
+    build: Callable[[Scene], Step]
+    contenders: tuple[str, ...] = (STOCK, NAMED, HANDLES, DIRECT)
+
+
+def works(plan: Plan) -> Iterator[Work]:
+    for case in plan.cases:
+        if case == "call":
+            yield from _calls()
+        elif case == "inplace":
+            for size in plan.sizes or (4 * _REFERENCE_SIDE**2,):
+                remote = functools.partial(_inplace, size, _remote)
+                yield Work(case, "remote", size, remote, (STOCK, NAMED, HANDLES))
+                yield Work(case, "rpc_sync", size, functools.partial(_inplace, size, rpc.rpc_sync))
+        elif case == "send":
+            for size in plan.sizes or _SIZES:
+                for kind in ("fresh", "reused", "shared"):
+                    yield Work(case, kind, size, functools.partial(_send, size, kind))
+        elif case == "echo":
+            for size in plan.sizes or _SIZES:
+                yield Work(case, "result", size, functools.partial(_echo, size))
+        elif case == "parallel":
+            for job in splitting.jobs(plan.sizes):
+                split = functools.partial(_split, job)
+                yield Work(case, job.name, job.size, split, (STOCK, DIRECT, ALONE))
+
+
+def pattern(size: int) -> torch.Tensor:
+    """Distinct values, but for the first: each step writes its number there."""
+    return torch.arange(size // 4, dtype=torch.int32)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Reads every element. The sum wraps around, so it is exact at any size."""
+    return int(tensor.sum(dtype=torch.int32)) % 2**32
+
+
+def expected_checksum(size: int, number: int) -> int:
+    count = size // 4
+    return (count * (count - 1) // 2 + number) % 2**32
+
+
+def _remote(to: int, func: Any, args: Any = ()) -> Any:
+    return rpc.remote(to, func, args).to_here()
+
+
+def _calls() -> Iterator[Work]:
+    def work(name: str, size: int, build: Callable[[Scene], Step]) -> Work:
+        return Work("call", name, size, build, (STOCK, HANDLES, DIRECT))
+
+    def empty(call: Callable[..., Any]) -> Callable[[Scene], Step]:
+        return lambda scene: Step(lambda n, _: call(scene.callee(n), _same, (n,)), lambda n: n)
+
+    yield work("rpc_sync", 0, empty(rpc.rpc_sync))
+    yield work("rpc_async", 0, empty(lambda *call: rpc.rpc_async(*call).wait()))
+    yield work(f"{_IN_FLIGHT} in flight", 0, _in_flight)
+    yield Work("call", "remote", 0, empty(_remote), (STOCK, HANDLES))
+    yield work("tensor", 256, lambda scene: _untouched(scene, pattern(256)))
+    yield work("shared tensor", 1 << 20, lambda s: _untouched(s, s.shared(pattern(1 << 20))))
+    leaves = {f"layer{i}": pattern(256) + i for i in range(_MANY)}
+    yield work(f"dict of {_MANY}", 256 * _MANY, lambda scene: _untouched(scene, leaves))
+    batch = TensorDict(leaves, batch_size=[])
+    yield work(f"TensorDict of {_MANY}", 256 * _MANY, lambda scene: _untouched(scene, batch))
+
+
+def _same(number: int) -> int:
+    return number
+
+
+def _count(value: Any) -> int:
+    return value.numel() if isinstance(value, torch.Tensor) else len(value.keys())
+
+
+def _untouched(scene: Scene, value: Any) -> Step:
+    return Step(
+        lambda n, _: rpc.rpc_sync(scene.callee(n), _count, (value,)), lambda _: _count(value)
+    )
+
+
+def _in_flight(scene: Scene) -> Step:
+    def run(number: int, _: None) -> list[int]:
+        calls = [rpc.rpc_async(scene.callee(i), _same, (number + i,)) for i in range(_IN_FLIGHT)]
+        return [call.wait() for call in calls]
+
+    return Step(run, lambda n: list(range(n, n + _IN_FLIGHT)), calls=_IN_FLIGHT)
+
+
+def _keep(tensor: torch.Tensor) -> None:
+    kept["tensor"] = tensor
+    tensor.sum()  # Its pages count as this worker's only once they have been read.
+
+
+def _add_one() -> torch.Tensor:
+    tensor: torch.Tensor = kept["tensor"]
+    tensor[min(_ROW, len(tensor) - 1)] += 1
+    return tensor
+
+
+def _inplace(size: int, call: Callable[..., Any], scene: Scene) -> Step:
+    width = min(_REFERENCE_SIDE, size // 4)
+    tensor = torch.zeros(size // 4 // width, width)
+    if scene.contender == NAMED:
+        tensor = scene.name(tensor)
+    elif scene.contender != STOCK and scene.plan.tensortype == "memmap":
+        tensor = MemoryMappedTensor.from_tensor(tensor)
+    elif scene.contender != STOCK and (size < 1 << 20 or not memory.CAN_MOVE):
+        tensor = memmap_rpc.share(tensor)  # It would not be adopted.
+    for callee in scene.callees:
+        _remote(callee, _keep, (tensor,))
+    row, callees = min(_ROW, len(tensor) - 1), len(scene.callees)
+
+    def observe(result: torch.Tensor) -> set[float]:
+        seen = [result] if scene.contender == STOCK else [result, tensor]
+        return {float(extreme) for each in seen for extreme in each[row].aminmax()}
+
+    def expected(number: int) -> set[float]:
+        # On stock RPC, each worker changes a copy of its own.
+        return {-(-number // callees) if scene.contender == STOCK else number}
+
+    return Step(lambda n, _: call(scene.callee(n), _add_one), expected, observe=observe)
+
+
+def _send(size: int, kind: str, scene: Scene) -> Step:
+    source = pattern(size)
+    named = scene.name(source) if scene.contender == NAMED and kind == "fresh" else None
+    if kind == "shared" or (kind == "reused" and scene.contender == NAMED):
+        source = scene.shared(source)
+
+    def prepare(number: int) -> torch.Tensor:
+        tensor = source.clone() if kind == "fresh" else source
+        tensor[0] = number
+        return tensor
+
+    def run(number: int, tensor: torch.Tensor) -> Any:
+        argument = tensor if named is None else named.copy_(tensor)
+        return rpc.rpc_sync(scene.callee(number), checksum, (argument,))
+
+    return Step(run, functools.partial(expected_checksum, size), prepare)
+
+
+def _stock_up(size: int, scene: Scene) -> None:
+    kept["tensor"] = pattern(size)
+    kept["named"] = scene.name(kept["tensor"]) if scene.contender == NAMED else None
+
+
+def _fetch(number: int) -> Any:
+    kept["tensor"][0] = number
+    return kept["tensor"] if kept["named"] is None else kept["named"].copy_(kept["tensor"])
+
+
+def _echo(size: int, scene: Scene) -> Step:
+    for callee in scene.callees:
+        rpc.rpc_sync(callee, _stock_up, (size, scene))
+    return Step(
+        lambda n, _: checksum(rpc.rpc_sync(scene.callee(n), _fetch, (n,))),
+        functools.partial(expected_checksum, size),
+    )
+
+
+def _split(job: splitting.Job, scene: Scene) -> Step:
+    return splitting.step(job, None if scene.contender == ALONE else parallel)

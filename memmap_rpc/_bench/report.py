@@ -1,0 +1,114 @@
+"""Results as a table, JSON or CSV."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from memmap_rpc import __version__
+from memmap_rpc._bench.plan import Row
+
+Machine = dict[str, Any]
+
+
+def machine() -> Machine:
+    """Versions, cores and load. Call it before the run adds to the load."""
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "memmap_rpc": __version__,
+        "torch": metadata.version("torch"),
+        "tensordict": metadata.version("tensordict"),
+        "python": platform.python_version(),
+        "linux": platform.release(),
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(psutil.Process().cpu_affinity() or ()),
+        "load": round(os.getloadavg()[0], 2),
+    }
+
+
+def print_table(host: Machine, rows: list[Row]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("work")
+    table.add_column("with", no_wrap=True)
+    for heading in ("first", "median", "p99", "speed-up", "memory or rate"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for _, same_work in itertools.groupby(rows, title):
+        baseline, *others = same_work
+        for row, label in itertools.zip_longest([baseline, *others], title(baseline).split(": ")):
+            table.add_row(label, *(_cells(row, is_baseline=row is baseline) if row else ()))
+        table.add_section()
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    versions = ", ".join(f"{name} {host[name]}" for name in list(host)[:5])
+    console.print(f"{versions}\n{host['cores']} cores ({host['cpu']}), load {host['load']}\n")
+    console.print(table)
+
+
+def as_json(host: Machine, rows: list[Row]) -> str:
+    results = [dataclasses.asdict(row) for row in rows]
+    return json.dumps({"machine": host, "results": results}, indent=1) + "\n"
+
+
+def as_csv(_: Machine, rows: list[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(field.name for field in dataclasses.fields(Row))
+    writer.writerows(dataclasses.astuple(row) for row in rows)
+    return text.getvalue()
+
+
+def title(row: Row) -> str:
+    return f"{row.case} {_size(row.size)}: {row.work}" if row.size else f"{row.case}: {row.work}"
+
+
+def ratio(speedup: float) -> str:
+    return f"{speedup:,.0f}x" if speedup >= 100 else f"{speedup:.{1 if speedup >= 2 else 2}f}x"
+
+
+def _cells(row: Row, *, is_baseline: bool) -> list[str | Text]:
+    if is_baseline:
+        speedup = Text("")
+    elif round(row.speedup, 2) < 1:
+        speedup = Text(f"loss {ratio(row.speedup)}", "bold red")
+    else:
+        speedup = Text(ratio(row.speedup), "bold green")
+    return [
+        f"{row.contender} ({row.detail})" if row.detail else row.contender,
+        *map(duration, (row.first, row.median, row.p99)),
+        speedup,
+        _amount(row),
+    ]
+
+
+def _amount(row: Row) -> str:
+    if row.bandwidth is not None:
+        return f"{row.bandwidth / 1e9:.3g} GB/s"
+    return "" if row.memory is None else f"{row.memory / 1e6:,.0f} MB"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds / 1e-6:.3g} us"
+
+
+def _size(size: int) -> str:
+    units = (("GB", 10**9), ("MB", 10**6), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+    return next((f"{size // n} {unit}" for unit, n in units if size % n == 0), f"{size:,} B")

@@ -1,0 +1,160 @@
+"""The processes of the RPC cases. They form one group for each of TensorPipe's two transports."""
+
+from __future__ import annotations
+
+import ctypes
+import datetime
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+import memmap_rpc
+from memmap_rpc import _memory as memory
+from memmap_rpc._bench import cases, progress, timing
+from memmap_rpc._bench.cases import ALONE, DIRECT, HANDLES, NAMED, STOCK, Scene, Work
+from memmap_rpc._bench.plan import Plan, Row
+from memmap_rpc._launch import Report, join_locally, launch, leave_store, rendezvous_file
+from memmap_rpc.errors import MemmapRpcError
+
+# The default transports spin on a core, so they cannot run beside the others.
+_GROUPS: dict[str, tuple[list[str] | None, tuple[str, ...]]] = {
+    "default": (None, (STOCK, NAMED, HANDLES)),
+    "uv": (["uv"], (STOCK, NAMED, HANDLES, DIRECT, ALONE)),
+}
+_WEIGHED_FROM = 16 << 20  # Below this, a process's own noise hides what a tensor takes.
+_MEETING_SECONDS = 300
+
+_group_done = threading.Semaphore(0)
+
+
+def run(plan: Plan, rank: int | None, port: int) -> list[Row]:
+    """Start every rank or, if the others are started by hand, just `rank`. Rank 0 has results."""
+    names = [f"worker{r}" for r in (range(plan.world_size) if rank is None else [rank])]
+    if rank is not None:
+        print(f"Rank {rank} of {plan.world_size} is waiting on port {port}.", file=sys.stderr)
+    rows: list[Row] = []
+    # New processes for each group: torch never frees an RRef of a process's second group.
+    for number, label in enumerate(_GROUPS):
+        with rendezvous_file() as meeting, _folder(plan) as folder:
+            place = (meeting, None, 0) if rank is None else (None, rank, port + number)
+            rows += launch(_take_part, names, (plan, label, folder, *place), None)[0]
+    return rows
+
+
+def _folder(plan: Plan) -> tempfile.TemporaryDirectory[str]:
+    """A place for named files: in memory, where they are fastest, if there is room."""
+    needed = plan.world_size * max(work.size for work in cases.works(plan))
+    try:
+        if shutil.disk_usage("/dev/shm").free > needed:
+            return tempfile.TemporaryDirectory(prefix="memmap_rpc_bench", dir="/dev/shm")
+    except OSError:
+        pass
+    return tempfile.TemporaryDirectory(prefix="memmap_rpc_bench")
+
+
+def _take_part(
+    report: Report,
+    rank: int,
+    plan: Plan,
+    label: str,
+    folder: str,
+    meeting: int | None,
+    own_rank: int | None,
+    port: int,
+) -> None:
+    torch.set_num_threads(1)
+    transports, contenders = _GROUPS[label]
+    if transports is None and plan.seconds <= Plan.seconds:  # A quick look favours only stock.
+        contenders = (STOCK,)
+    url, store = f"file:///proc/self/fd/{meeting}", None
+    if own_rank is not None:
+        rank, url = own_rank, f"tcp://127.0.0.1:{port}"
+        store = _meet(rank, plan.world_size, port)
+    join_locally(f"worker{rank}", rank, plan.world_size, url, transports)
+    rows: list[Row] = []
+    if rank == 0:
+        todo = [(w, c) for w in cases.works(plan) for c in w.contenders if c in contenders]
+        for work, contender in progress.shown(
+            todo, lambda job: f"TensorPipe {label}: {job[0].case}"
+        ):
+            rows.append(_measure(work, Scene(plan, contender, folder), label))
+        _group_done.release(plan.world_size - 1)
+    else:  # Unlike shutdown, this call ends if rank 0 dies.
+        rpc.rpc_sync(0, _await_group, timeout=0)
+    rpc.shutdown()
+    if store is not None:
+        leave_store(store, rank, plan.world_size)
+    report(rows)
+
+
+def _meet(rank: int, world_size: int, port: int) -> dist.Store:
+    """The store that `init_rpc` will find at `port`. Its own would listen on every interface."""
+    try:
+        return dist.TCPStore(
+            "127.0.0.1",
+            port,
+            world_size,
+            is_master=rank == 0,
+            timeout=datetime.timedelta(seconds=_MEETING_SECONDS),
+            multi_tenant=True,
+            master_listen_fd=None if rank else socket.create_server(("127.0.0.1", port)).detach(),
+        )
+    except (OSError, dist.DistError) as error:
+        raise MemmapRpcError(f"The ranks could not meet on port {port}: {error}") from None
+
+
+def _await_group() -> None:
+    _group_done.acquire()
+
+
+def _measure(work: Work, scene: Scene, transports: str) -> Row:
+    weighed = work.size >= _WEIGHED_FROM
+    _everywhere(scene, _switch, scene.contender)
+    before = sum(_everywhere(scene, _weigh, True)) if weighed else 0
+    step = work.build(scene)
+    try:
+        times = timing.measure(step, scene.plan.seconds, warm_up=len(scene.callees))
+    except timing.WrongResultError as error:
+        raise timing.WrongResultError(
+            f"{scene.contender} got {work.case} ({work.name}, {work.size} bytes) wrong. {error}"
+        ) from None
+    weight = max(0, sum(_everywhere(scene, _weigh, False)) - before) if weighed else None
+    del step
+    _everywhere(scene, _clear, scene.folder)
+    detail = "" if scene.contender in (DIRECT, ALONE) else transports
+    return Row(work.case, work.name, work.size, scene.contender, *times, weight, detail)
+
+
+def _everywhere(scene: Scene, func: Any, argument: Any) -> list[Any]:
+    # This worker last, so that it is never enabled while the others have yet to be.
+    return [*(rpc.rpc_sync(rank, func, (argument,)) for rank in scene.callees), func(argument)]
+
+
+def _switch(contender: str) -> None:
+    if contender in (STOCK, NAMED):
+        memmap_rpc.disable()
+    else:
+        memmap_rpc.enable(direct=contender == DIRECT)
+
+
+def _weigh(from_scratch: bool) -> int:
+    """This process's PSS. From scratch, what earlier work left in the pool is freed first."""
+    if from_scratch:
+        memory.settle()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return int(psutil.Process().memory_full_info().pss)
+
+
+def _clear(folder: str) -> None:
+    cases.kept.clear()
+    for path in Path(folder).glob("*"):
+        path.unlink()

@@ -1,0 +1,43 @@
+"""`memmap-rpc run`: an unmodified program, with the transport on in all its Python processes."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from memmap_rpc._cli import options
+
+
+def main(argv: list[str]) -> NoReturn:
+    ours = options.Parser("run", "Run a Python program with the transport on, in its children too.")
+    ours.option("mode", choices=("reference", "copy"), default="reference", help="as for enable()")
+    ours.option("threshold", type=_threshold, default="1M", help="a size such as 64K, or none")
+    ours.add_argument("script", help="the program; all that follows it is its own arguments")
+    ours.usage = "%(prog)s [--mode MODE] [--threshold SIZE] script.py [ARGS ...]"
+    end = _position_of_script(argv) + 1
+    given = ours.parse_args(argv[:end])
+    if not os.path.exists(given.script):
+        raise options.UsageError(f"cannot find the script {given.script!r}")
+    search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        "MEMMAP_RPC_RUN_SETTINGS": json.dumps({"mode": given.mode, "threshold": given.threshold}),
+    }
+    os.execve(sys.executable, [sys.executable, given.script, *argv[end:]], environment)
+
+
+def _position_of_script(argv: list[str]) -> int:
+    position = 0
+    while position < len(argv) and argv[position].startswith("-"):
+        if argv[position] == "--":
+            return position + 1
+        position += 1 if "=" in argv[position] else 2
+    return position
+
+
+def _threshold(text: str) -> int | None:
+    return None if text.lower() == "none" else options.size(text)

@@ -1,0 +1,44 @@
+# The body of a message:
+#
+#     | Sizes | pieces | views | inline data | payload |
+#
+# Each piece becomes one storage, and each view one tensor. The payload is the encoded value, and
+# refers to tensors by their position. Numbers are little-endian, as on every supported machine.
+
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+
+
+cdef struct Sizes:
+    uint32_t pieces, views
+    uint64_t view_bytes, inline_bytes
+
+
+cdef struct Piece:
+    uint64_t source
+    uint64_t position  # An offset in the inline data, or the index of one of the message's regions.
+    uint64_t nbytes
+
+
+cdef enum:  # The source of a piece.
+    INLINE
+    FAR_FILE  # In a file, which a line of the inline data describes.
+    SNAPSHOT
+    SHARED
+    LENT  # Adopted memory, from its owner.
+    BORROWED  # Adopted memory, from a process that it was lent to.
+
+
+cdef struct View:  # The shape and then the strides follow it.
+    uint32_t piece, dtype
+    uint16_t flags, reason
+    uint32_t ndim
+    int64_t offset
+
+
+cdef enum:  # The flags of a view.
+    REQUIRES_GRAD = 1
+    CONJUGATE = 2
+    NEGATIVE = 4
+    AS_PLAIN = 8  # Shared, but no MemoryMappedTensor: a Parameter is made of it.
+    ALONE = 16  # The only view of an inline piece, and as large.
+    CARRIED = 32  # It has no piece, since another transport brings it.

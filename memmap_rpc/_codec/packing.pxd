@@ -1,0 +1,13 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+
+cdef class Message:
+    cdef readonly bytes body
+    cdef readonly object regions, carried
+    cdef readonly bint is_spilled
+    cdef readonly uint64_t weight
+    # These belong to the layers above.
+    cdef public uint8_t kind
+    cdef public uint64_t id
+    cdef public bytes note
+    cdef readonly bint is_sent

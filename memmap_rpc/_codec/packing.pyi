@@ -1,0 +1,26 @@
+from collections.abc import Sequence
+
+import torch
+
+from memmap_rpc._codec.entries import Encoded
+from memmap_rpc._codec.rule import Policy
+from memmap_rpc._memory import Region
+from memmap_rpc.errors import SharingError
+
+NO_MEMORY: str
+
+class CarrierNeededError(SharingError): ...
+
+class Message:
+    body: bytes
+    regions: Sequence[Region]
+    carried: Sequence[torch.Tensor]
+    is_spilled: bool
+    weight: int
+    kind: int
+    id: int
+    note: bytes
+    is_sent: bool
+    def __init__(self, body: bytes = b"") -> None: ...
+
+def pack(encoded: Encoded, policy: Policy) -> Message: ...

@@ -1,0 +1,295 @@
+"""Turns an encoded value into a message for one destination, as the sharing rule says."""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+import torch
+
+from memmap_rpc import _memory as memory
+from memmap_rpc._codec import far_files, pieces, rule
+from memmap_rpc._codec.kinds import DTYPE_CODES, REASON_CODES, Reason
+from memmap_rpc._memory import Role, pool, totals
+from memmap_rpc.errors import OutOfMemoryError, SharingError
+
+from memmap_rpc._codec cimport layout
+from memmap_rpc._codec.buffers cimport Writer, free_writer, write
+from memmap_rpc._codec.entries cimport Encoded, Entry
+from memmap_rpc._codec.layout cimport Piece, Sizes, View
+from memmap_rpc._memory.libc cimport copy_bytes
+
+NO_MEMORY = "there was no shared memory to spare"
+
+# A longer body goes through a block of the pool, which costs more calls but two copies fewer.
+cdef size_t MAX_BODY = 128 << 10
+
+cdef object choose = rule.choose, reason_type = Reason, as_asked = Reason.NONE
+cdef dict dtype_codes = DTYPE_CODES, reason_codes = REASON_CODES
+cdef set expected = {Reason.NONE, Reason.SMALL, Reason.GRADIENT}  # Copies that are no fallback.
+cdef set for_carrier = {Reason.NOT_DENSE, Reason.AUTOGRAD}
+cdef dict sources = {
+    Role.SHARED: layout.SHARED, Role.ADOPTED: layout.LENT, Role.BORROWED: layout.BORROWED
+}
+
+
+cdef struct Span:  # Bytes that go into the inline data.
+    const char* address
+    size_t nbytes
+
+
+class CarrierNeededError(SharingError):
+    """The message has a tensor that only another transport can take."""
+
+
+class _NoRoomForCopy(Exception):
+    pass
+
+
+cdef class Message:
+    """What is sent. It holds its regions, so they are not recycled while it lives.
+
+    `carried` has the tensors that are left to another transport. If the message `is_spilled`, its
+    body lies in its last region. `weight` counts the shared memory that was filled for it alone.
+    """
+
+    def __cinit__(self, bytes body=b""):
+        self.body, self.regions, self.carried, self.note = body, (), (), b""
+
+
+def pack(Encoded encoded, policy):
+    cdef Sizes nothing
+    if not encoded.entries and <size_t>len(encoded.payload) <= MAX_BODY:
+        memset(&nothing, 0, sizeof(nothing))
+        return Message.__new__(Message, (<char*>&nothing)[: sizeof(nothing)] + encoded.payload)
+    try:
+        return _Packer(policy, not policy.far).pack(encoded)
+    except _NoRoomForCopy as shortage:
+        if not policy.has_carrier:
+            raise CarrierNeededError(str(shortage)) from None
+    totals.fallbacks[NO_MEMORY] += 1
+    return _Packer(policy, False).pack(encoded)
+
+
+cdef class _Packer:
+    """Builds one message. Unless it `may_copy`, every copy is left to the carrier."""
+
+    cdef object policy
+    cdef bint may_copy
+    cdef Py_ssize_t snapshot_from
+    cdef Sizes sizes
+    cdef Writer pieces, views, spans
+    cdef list regions, carried
+    cdef list kept  # What the spans point into, if no entry keeps it.
+    cdef size_t shared, copied, weight
+
+    def __cinit__(self, policy, bint may_copy):
+        self.policy, self.may_copy, self.snapshot_from = policy, may_copy, policy.snapshot_from
+        self.regions, self.carried, self.kept = [], [], []
+
+    def __dealloc__(self):
+        free_writer(&self.pieces)
+        free_writer(&self.views)
+        free_writer(&self.spans)
+
+    cdef Message pack(self, Encoded encoded):
+        cdef Entry entry
+        cdef list ways = self.choose_ways(encoded.entries)
+        cdef dict aliases = {}, live = {}, placed = {}
+        if self.may_copy and len(ways) > 1:
+            for entry, way in zip(encoded.entries, ways):
+                if type(way) is reason_type and way not in for_carrier:
+                    aliases.setdefault((id(entry.storage), entry.scope), []).append(entry)
+        for entry, way in zip(encoded.entries, ways):
+            if type(way) is tuple:
+                self.pass_live(entry, way, live)
+            elif not self.may_copy or way in for_carrier:
+                self.carry(entry, way)
+            else:
+                group = aliases.get((id(entry.storage), entry.scope)) if aliases else None
+                self.copy(entry, way, group, placed)
+        message = self.assemble(encoded.payload)
+        if self.shared:
+            totals.bytes_shared += self.shared
+        if self.copied:
+            totals.bytes_copied += self.copied
+        return message
+
+    cdef list choose_ways(self, entries):
+        """Ask the rule about each entry, and move those that it says to move."""
+        cdef Entry entry
+        cdef list ways = [], busy = None
+        for entry in entries:
+            way = choose(entry, self.policy)
+            if type(way) is not tuple and type(way) is not reason_type:
+                busy = busy or []
+                if entry.storage._cdata in busy or not rule.adopt(entry, way):
+                    busy.append(entry.storage._cdata)
+                else:
+                    self.weight += entry.nbytes
+            ways.append(way)
+        if busy is None:
+            return ways
+        # A move takes along every view of a storage, even those that came earlier.
+        ways = [choose(entry, self.policy) for entry in entries]
+        return [Reason.BUSY if type(way) is Role else way for way in ways]
+
+    cdef pass_live(self, Entry entry, tuple place, dict known):
+        region, role = place
+        tensor = entry.tensor
+        piece = known.get(place)
+        if piece is None:
+            if self.policy.far:
+                piece = known[place] = self.add_far_file(region, entry.refusal)
+            else:
+                memory.check_backing(region)
+                piece = known[place] = self.add_region(region, sources[role])
+        flags = layout.AS_PLAIN if entry.is_parameter else 0
+        self.add_view(tensor, piece, as_asked, tensor.storage_offset(), tensor.stride(), flags)
+        self.shared += entry.nbytes
+
+    cdef copy(self, Entry entry, reason, list group, dict placed):
+        """`group` has the entries of this storage, and `placed` those whose bytes are in."""
+        cdef size_t start, address
+        tensor = entry.tensor
+        if reason not in expected:
+            totals.fallbacks[reason.value] += 1
+        if (group is None or len(group) == 1) and entry.nbytes and tensor.is_contiguous():
+            start, address = tensor.data_ptr(), entry.storage.data_ptr()
+            if address and start + entry.nbytes <= address + <size_t>entry.storage.nbytes():
+                piece = self.add_bytes(start, entry.nbytes)
+                flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
+                return self.add_view(tensor, piece, reason, 0, tensor.stride(), flags)
+        if entry not in placed:
+            self.place(group or [entry], placed)
+        piece, offset, strides = placed[entry]
+        self.add_view(tensor, piece, reason, offset, strides, 0)
+
+    cdef place(self, list group, dict placed):
+        """Copy the bytes behind the views of one storage, so that aliases stay aliases."""
+        tensors, storage = [entry.tensor for entry in group], group[0].storage
+        for span in pieces.plan(tensors, storage):
+            if len(span.members) == 1 and pieces.is_wasteful(span, tensors):
+                placed[group[span.members[0]]] = self.add_compacted(tensors[span.members[0]])
+                continue
+            piece = self.add_bytes(storage.data_ptr() + span.start, span.stop - span.start)
+            for member in span.members:
+                tensor = tensors[member]
+                offset = max(0, tensor.storage_offset() - span.start // tensor.itemsize)
+                placed[group[member]] = piece, offset, tensor.stride()
+
+    cdef carry(self, Entry entry, reason):
+        cdef View view
+        policy = self.policy
+        if not policy.has_carrier:
+            raise CarrierNeededError(f"Cannot send a tensor over this connection: {reason.value}.")
+        if (policy.far or reason is Reason.AUTOGRAD) and entry.dense:
+            if entry.nbytes >= self.snapshot_from or rule.is_promised(entry, policy):
+                totals.fallbacks[(Reason.FAR if policy.far else reason).value] += 1
+        if policy.adopt_from is None or entry.scope is not None:
+            reason = as_asked
+        view = View(0, 0, layout.CARRIED, reason_codes[reason], 0, 0)
+        write(&self.views, &view, sizeof(view))
+        self.sizes.views += 1
+        self.carried.append(entry.tensor)
+
+    cdef add_view(self, tensor, size_t piece, reason, int64_t offset, tuple strides, int flags):
+        cdef int64_t number
+        cdef View view
+        if tensor.requires_grad:
+            flags |= layout.REQUIRES_GRAD
+        if tensor.is_conj():
+            flags |= layout.CONJUGATE
+        if tensor.is_neg():
+            flags |= layout.NEGATIVE
+        view = View(
+            piece, dtype_codes[tensor.dtype], flags, reason_codes[reason], len(strides), offset
+        )
+        write(&self.views, &view, sizeof(view))
+        for number in tensor.shape:
+            write(&self.views, &number, 8)
+        for number in strides:
+            write(&self.views, &number, 8)
+        self.sizes.views += 1
+
+    cdef Py_ssize_t add_bytes(self, size_t address, Py_ssize_t nbytes) except -1:
+        self.copied += nbytes
+        if nbytes < self.snapshot_from or not nbytes:
+            return self.add_inline(<char*>address, nbytes, layout.INLINE, nbytes)
+        return self.add_region(self.allocate(pool.copy_of, (address, nbytes)), layout.SNAPSHOT)
+
+    cdef tuple add_compacted(self, tensor):
+        raw = pieces.raw(tensor)
+        if raw.nbytes < self.snapshot_from:
+            self.kept.append(packed := raw.contiguous())
+            return self.add_bytes(packed.data_ptr(), packed.nbytes), 0, packed.stride()
+        region = self.allocate(pool.empty, (raw.nbytes,))
+        strides = torch.empty(raw.shape, device="meta").stride()
+        storage = memory.storage_over(region, Role.SNAPSHOT)
+        memory.view_of(storage, raw.dtype, 0, raw.shape, strides).copy_(raw)
+        self.copied += raw.nbytes
+        return self.add_region(region, layout.SNAPSHOT), 0, strides
+
+    cdef Py_ssize_t add_far_file(self, region, str refusal) except -1:
+        cdef bytes line = None if refusal else far_files.describe_file(region)
+        if line is None:
+            raise SharingError(
+                refusal
+                or "Cannot pass a shared tensor to another host as the same memory. Send "
+                "by_value(tensor), or keep it in a file on a network file system (path=)."
+            )
+        self.kept.append(line)
+        return self.add_inline(line, len(line), layout.FAR_FILE, region.nbytes)
+
+    cdef Py_ssize_t add_inline(self, const char* data, size_t size, int source, nbytes) except -1:
+        cdef Span span = Span(data, size)
+        write(&self.spans, &span, sizeof(span))
+        self.sizes.inline_bytes += size
+        return self.add_piece(Piece(source, self.sizes.inline_bytes - size, nbytes))
+
+    cdef Py_ssize_t add_region(self, region, int source) except -1:
+        self.regions.append(region)
+        return self.add_piece(Piece(source, len(self.regions) - 1, region.nbytes))
+
+    cdef Py_ssize_t add_piece(self, Piece piece) except -1:
+        write(&self.pieces, &piece, sizeof(piece))
+        self.sizes.pieces += 1
+        return self.sizes.pieces - 1
+
+    cdef allocate(self, function, tuple args):
+        """Memory for a copy, unlike memory for sharing, can be done without."""
+        try:
+            region = function(*args)
+        except OutOfMemoryError as error:
+            if self.may_copy:
+                raise _NoRoomForCopy(error) from None
+            raise
+        self.weight += region.nbytes
+        return region
+
+    cdef Message assemble(self, bytes payload):
+        cdef Message message = Message.__new__(Message)
+        cdef size_t index, size = sizeof(Sizes) + self.pieces.size + self.views.size
+        cdef Span* spans = <Span*>self.spans.data
+        cdef char* out
+        size += self.sizes.inline_bytes + len(payload)
+        # A message with no regions goes through the carrier, which takes a body of any length.
+        if size <= MAX_BODY or not (self.may_copy or self.regions):
+            message.body = PyBytes_FromStringAndSize(NULL, size)
+            out = PyBytes_AS_STRING(message.body)
+        else:
+            self.regions.append(self.allocate(pool.empty, (size,)))
+            out, message.is_spilled = <char*><size_t>self.regions[-1].address, True
+        self.sizes.view_bytes = self.views.size
+        out = _append(out, <char*>&self.sizes, sizeof(Sizes))
+        out = _append(out, self.pieces.data, self.pieces.size)
+        out = _append(out, self.views.data, self.views.size)
+        for index in range(self.spans.size // sizeof(Span)):
+            out = _append(out, spans[index].address, spans[index].nbytes)
+        _append(out, payload, len(payload))
+        message.regions, message.carried, message.weight = self.regions, self.carried, self.weight
+        return message
+
+
+cdef inline char* _append(char* out, const char* data, size_t nbytes) noexcept:
+    copy_bytes(out, data, nbytes)
+    return out + nbytes

@@ -1,0 +1,18 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+from memmap_rpc._codec.buffers cimport Reader
+
+
+cdef class Delivery:
+    cdef bytes body
+    cdef bint is_spilled
+    cdef object handles
+    cdef public object copies, lent
+    # These belong to the layers above.
+    cdef readonly uint8_t kind
+    cdef readonly uint64_t id
+    cdef readonly bytes note
+    cdef public object refs, target
+
+    cdef list tensors(self, Reader* body, carried)
+    cdef tuple storage_of(self, const char* at, Reader inline_data)

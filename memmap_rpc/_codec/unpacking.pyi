@@ -1,0 +1,24 @@
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from memmap_rpc._codec.kinds import Reason
+from memmap_rpc._memory import Region
+
+class _Handle(Protocol):
+    def claim(self) -> Region: ...
+
+class Delivery:
+    kind: int
+    id: int
+    note: bytes
+    target: Any
+    refs: Sequence[Any]
+    copies: Sequence[tuple[torch.Tensor, int, Reason]]
+    lent: Sequence[tuple[tuple[int, int, int], weakref.ref[torch.UntypedStorage]]]
+    def __init__(
+        self, body: bytes = b"", handles: Sequence[_Handle] = (), is_spilled: bool = False
+    ) -> None: ...
+    def load(self, carried: Sequence[torch.Tensor] = ()) -> Any: ...

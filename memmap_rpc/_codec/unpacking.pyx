@@ -1,0 +1,212 @@
+"""Turns a message back into a value. Every size and position is checked before it is used."""
+
+import weakref
+
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+import torch
+
+from memmap_rpc import _memory as memory
+from memmap_rpc._codec import far_files
+from memmap_rpc._codec.kinds import DTYPES, REASONS
+from memmap_rpc._memory import Role
+
+from memmap_rpc._codec cimport layout
+from memmap_rpc._codec.buffers cimport malformed, read, skip
+from memmap_rpc._codec.layout cimport Piece, Sizes, View
+from memmap_rpc._codec.values cimport decode_at
+from memmap_rpc._memory.libc cimport copy_bytes
+
+
+cdef extern from *:
+    bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* total)
+    bint product_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
+
+
+cdef object prototypes = memory.prototypes, in_inference_mode = torch.is_inference_mode_enabled
+cdef dict dtypes = {code: (dtype, dtype.itemsize) for code, dtype in DTYPES.items()}
+cdef list reasons = REASONS
+cdef dict roles = {
+    layout.FAR_FILE: Role.SHARED,
+    layout.SNAPSHOT: Role.SNAPSHOT,
+    layout.SHARED: Role.SHARED,
+    layout.LENT: Role.BORROWED,
+    layout.BORROWED: Role.BORROWED,
+}
+
+
+cdef class Delivery:
+    """A message that has arrived. It can be loaded once.
+
+    Each of its handles keeps a region from being recycled, and has a method `claim` that leases it.
+    For the callee's warnings, `load` fills in `copies`, with a (tensor, version, reason) for each
+    tensor that was copied unasked, and `lent`, with a (block, weak reference to the storage) for
+    each storage that its owner has adopted.
+    """
+
+    def __cinit__(self, bytes body=b"", handles=(), bint is_spilled=False):
+        self.body, self.handles, self.is_spilled = body, handles, is_spilled
+        self.copies = self.lent = self.refs = ()
+        self.note = b""
+
+    def load(self, carried=()):
+        """The value that was sent. `carried` has the tensors that came by another transport."""
+        cdef Reader body
+        try:
+            if not self.is_spilled:
+                body = Reader(self.body, len(self.body))
+            elif self.handles:
+                block = self.handles[-1].claim()
+                body = Reader(<char*><size_t>block.address, block.nbytes)
+            else:
+                malformed("its body is missing")
+            tensors = self.tensors(&body, carried)
+            return decode_at(body.data, body.left, tensors, self.refs)
+        finally:
+            self.handles = self.refs = ()
+
+    cdef list tensors(self, Reader* body, carried):
+        """One tensor for each view. This leaves `body` at the payload."""
+        cdef Sizes sizes
+        cdef Reader views, inline_data
+        cdef View view
+        cdef Piece piece
+        cdef const char* pieces
+        cdef const char* source
+        cdef int64_t nbytes, end
+        cdef Py_ssize_t from_carrier = 0
+        cdef dict storages = None
+        cdef list tensors = [], copies
+        read(body, &sizes, sizeof(sizes))
+        pieces = skip(body, sizes.pieces * sizeof(Piece))
+        views = Reader(skip(body, sizes.view_bytes), sizes.view_bytes)
+        inline_data = Reader(skip(body, sizes.inline_bytes), sizes.inline_bytes)
+        if not sizes.views:
+            return tensors
+        self.copies = copies = []
+        ordinary = torch.inference_mode(False) if in_inference_mode() else None
+        if ordinary is not None:  # Stock RPC gives ordinary tensors even in inference mode.
+            ordinary.__enter__()
+        try:
+            for _ in range(sizes.views):
+                read(&views, &view, sizeof(view))
+                if view.reason >= len(reasons):
+                    malformed("a view has an unknown reason")
+                if view.flags & layout.CARRIED:
+                    if from_carrier >= len(carried):
+                        malformed("a tensor that it names did not come with it")
+                    tensor = carried[from_carrier]
+                    from_carrier += 1
+                else:
+                    kind = dtypes.get(view.dtype)
+                    if kind is None or view.piece >= sizes.pieces:
+                        malformed("a view has an unknown dtype or piece")
+                    dtype, itemsize = <tuple>kind
+                    shape, strides = _numbers(&views, view.ndim), _numbers(&views, view.ndim)
+                    nbytes = _reach(shape, strides, itemsize)
+                    if view.flags & layout.ALONE:
+                        memcpy(&piece, pieces + view.piece * sizeof(Piece), sizeof(Piece))
+                        if piece.source != layout.INLINE or piece.nbytes != <uint64_t>nbytes:
+                            malformed("a view is out of bounds")
+                        source = _inline_bytes(inline_data, piece)
+                        tensor = prototypes[dtype].new_empty_strided(shape, strides)
+                        copy_bytes(<char*><size_t>tensor.data_ptr(), source, nbytes)
+                    else:
+                        storages = storages or {}
+                        found = storages.get(view.piece)
+                        if found is None:
+                            found = self.storage_of(pieces + view.piece * sizeof(Piece), inline_data)
+                            storages[view.piece] = found
+                        storage, room, segment = <tuple>found
+                        if view.offset < 0 or (
+                            product_overflows(view.offset, itemsize, &end)
+                            or add_overflows(end, nbytes, &end)
+                            or (nbytes and end > room)
+                        ):
+                            malformed("a view is out of bounds")
+                        tensor = prototypes[dtype].new().set_(storage, view.offset, shape, strides)
+                        if segment is not None and not view.flags & layout.AS_PLAIN:
+                            memory.as_shared(tensor, segment.name)
+                    _apply_flags(tensor, view.flags)
+                if view.reason:
+                    copies.append((tensor, tensor._version, reasons[view.reason]))
+                tensors.append(tensor)
+        finally:
+            if ordinary is not None:
+                ordinary.__exit__(None, None, None)
+        return tensors
+
+    cdef tuple storage_of(self, const char* at, Reader inline_data):
+        """The storage of a piece, its size and, unless it is a copy, its segment."""
+        cdef Piece piece
+        cdef const char* source
+        memcpy(&piece, at, sizeof(piece))
+        if piece.source == layout.INLINE:
+            source = _inline_bytes(inline_data, piece)
+            storage = torch.UntypedStorage(piece.nbytes, device="cpu")
+            copy_bytes(<char*><size_t>storage.data_ptr(), source, piece.nbytes)
+            return storage, piece.nbytes, None
+        if piece.source == layout.FAR_FILE:
+            skip(&inline_data, piece.position)
+            line = inline_data.data[: inline_data.left].partition(b"\n")[0]
+            region = far_files.open_file(line, piece.nbytes)
+        elif piece.source <= layout.BORROWED and piece.position < <uint64_t>len(self.handles):
+            region = self.handles[piece.position].claim()
+        else:
+            malformed("a piece has an unknown source or handle")
+        if region.nbytes != piece.nbytes:
+            malformed("its pieces do not match its handles")
+        storage = memory.storage_over(region, roles[piece.source])
+        if piece.source == layout.LENT:
+            block = region.segment.address, region.slot, region.generation
+            self.lent = self.lent or []
+            self.lent.append((block, weakref.ref(storage)))
+        return storage, piece.nbytes, None if piece.source == layout.SNAPSHOT else region.segment
+
+
+cdef const char* _inline_bytes(Reader inline_data, Piece piece) except NULL:
+    skip(&inline_data, piece.position)
+    return skip(&inline_data, piece.nbytes)
+
+
+cdef tuple _numbers(Reader* views, size_t count):
+    cdef const char* data = skip(views, 8 * count)
+    cdef tuple numbers = PyTuple_New(count)
+    cdef size_t index
+    cdef int64_t number
+    for index in range(count):
+        memcpy(&number, data + 8 * index, 8)
+        item = <object>number
+        Py_INCREF(item)
+        PyTuple_SET_ITEM(numbers, index, item)
+    return numbers
+
+
+cdef int64_t _reach(tuple shape, tuple strides, int64_t itemsize) except -1:
+    """The bytes from a view's first to its last, gaps included."""
+    cdef int64_t size, stride, step, items = 1
+    cdef bint is_empty = False, overflows = False
+    cdef Py_ssize_t dim
+    for dim in range(len(shape)):
+        size, stride = shape[dim], strides[dim]
+        if size < 0 or stride < 0:
+            malformed("a view is out of bounds")
+        is_empty |= size == 0
+        if product_overflows(size - 1, stride, &step) or add_overflows(items, step, &items):
+            overflows = True
+    if not is_empty and (overflows or product_overflows(items, itemsize, &items)):
+        malformed("a view is out of bounds")
+    return 0 if is_empty else items
+
+
+cdef inline int _apply_flags(tensor, int flags) except -1:
+    if flags & layout.CONJUGATE:
+        torch._C._set_conj(tensor, True)
+    if flags & layout.NEGATIVE:
+        torch._C._set_neg(tensor, True)
+    if flags & layout.REQUIRES_GRAD:
+        tensor.requires_grad_()
+    return 0

@@ -1,0 +1,87 @@
+"""What this process has shared, copied and kept."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+
+from memmap_rpc._memory import segments
+from memmap_rpc._memory.arena import lock
+from memmap_rpc._memory.pool import pool
+
+
+class _Counts(Mapping[str, int]):
+    """A read-only dict that, unlike a MappingProxyType, can be pickled."""
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        self._counts = dict(counts)
+
+    def __getitem__(self, key: str) -> int:
+        return self._counts[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __repr__(self) -> str:
+        return repr(self._counts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """One process's totals since it started, and its shared memory now."""
+
+    bytes_shared: int
+    """Bytes of tensors sent as the same memory."""
+    bytes_copied: int
+    """Bytes that memmap_rpc copied in order to send them: adoptions, snapshots, small tensors."""
+    bytes_pooled: int
+    """Shared memory that this process allocated and has not given back, whether idle or in use."""
+    bytes_live: int
+    """Pooled memory, of this process or another, that this process's tensors hold."""
+    direct_calls: int
+    """Calls that this process made over memmap_rpc's own links."""
+    tensorpipe_calls: int
+    """Calls that it made over TensorPipe while memmap_rpc was enabled."""
+    fallbacks: Mapping[str, int]
+    """For each reason, how often a large or shared tensor missed the path that it usually takes."""
+
+
+class _Totals:
+    # `+=` on these needs no lock: CPython switches threads only at calls and backward jumps.
+    def __init__(self) -> None:
+        self.bytes_shared = 0
+        self.bytes_copied = 0
+        self.direct_calls = 0
+        self.tensorpipe_calls = 0
+        self.fallbacks: dict[str, int] = collections.defaultdict(int)
+
+
+totals = _Totals()
+os.register_at_fork(after_in_child=lambda: _Totals.__init__(totals))
+
+
+def stats() -> Stats:
+    """A frozen record of what this process has shared, copied and kept."""
+    with lock:
+        live = sum(arena.resident[slot] for arena in segments.arenas() for slot in arena.holds)
+        pooled = pool.committed
+    return Stats(
+        bytes_shared=totals.bytes_shared,
+        bytes_copied=totals.bytes_copied,
+        bytes_pooled=pooled,
+        bytes_live=live,
+        direct_calls=totals.direct_calls,
+        tensorpipe_calls=totals.tensorpipe_calls,
+        fallbacks=_Counts(totals.fallbacks),
+    )
+
+
+def settle() -> None:
+    """Free at once all that is kept only in case it is needed again."""
+    pool.trim()
+    segments.drop_unused()

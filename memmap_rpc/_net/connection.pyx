@@ -1,0 +1,371 @@
+"""Connections: messages between two processes of one host, through a ring each way.
+
+Beside the rings is a Unix socket. It is the doorbell of a reader that sleeps, it carries
+descriptors, and it ends when the other process does. A record in a ring is:
+
+    | Header | handles | numbers of descriptors to close | note | body |
+"""
+
+cimport libc.errno as C
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport uint16_t, uint32_t
+from posix.mman cimport munmap
+
+from memmap_rpc._memory import libc
+from memmap_rpc._util import timer
+from memmap_rpc.errors import BrokenError, ClosedError, MemmapRpcError, PeerError
+
+from memmap_rpc._codec.buffers cimport Writer, free_writer, malformed, write
+from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable, fail
+from memmap_rpc._memory.waits cimport futex_wake, load64, now, store64
+from memmap_rpc._net cimport packets, ring
+from memmap_rpc._net.handles cimport Handle
+from memmap_rpc._net.packets cimport MAX_FDS, receive_packet, send_packet
+
+
+cdef extern from "<poll.h>" nogil:
+    struct pollfd:
+        int fd
+        short events, revents
+    enum: POLLIN, POLLRDHUP
+    int poll(pollfd* fds, int count, int milliseconds)
+
+
+cdef extern from "<sys/socket.h>" nogil:
+    enum: SHUT_RDWR
+    int shutdown(int sock, int how)
+
+
+VERSION = 2
+cdef bytes GREETING = b"%cmrpc" % packets.HELLO
+cdef double SWEEP_SECONDS = 1.0
+
+
+cdef struct Header:
+    uint64_t id, weight
+    uint32_t handles, evicted, note_bytes, body_bytes
+    uint16_t kind, is_spilled, is_empty, unused
+
+
+class CutOffError(ClosedError, PeerError):
+    """This process closed the connection."""
+
+
+def other_version(theirs):
+    return (
+        f"The peer speaks version {theirs} of memmap_rpc's protocol, and this process version "
+        f"{VERSION}. Install the same release for both."
+    )
+
+
+cdef class _Mapping:
+    cdef size_t address
+
+    def __dealloc__(self):
+        if self.address:
+            munmap(<void*>self.address, 2 * ring.RING_BYTES)
+
+
+cdef class Connection:
+    """One end of a connection, over a connected socket that it takes over. One end must `open` it.
+
+    Any thread may send. One at a time may `receive`, and only that one may `close`; the others can
+    `interrupt`. The GIL is the only lock, so whatever changes the state runs no Python code.
+    """
+
+    def __cinit__(self, int fd):
+        self.socket, self.exports, self.imports = Descriptor(fd), Exports(), Imports()
+
+    def fileno(self):
+        return self.socket.get()
+
+    def open(self, bytes label=b""):
+        """Make the rings. Messages can follow at once, even if the other end has yet to accept."""
+        cdef Descriptor file = Descriptor(libc.sealed_memfd("memmap_rpc rings", 2 * ring.RING_BYTES))
+        cdef bytes hello = GREETING + bytes([VERSION]) + label
+        self.map_rings(file.get(), True)
+        self.incoming.control.reader = self.outgoing.control.reader = ring.DOORBELL
+        if send_packet(self.socket.get(), <char*>hello, len(hello), &file.number, 1) < 0:
+            if C.errno not in (C.EPIPE, C.ECONNRESET):  # Receiving reports these.
+                fail("sendmsg")
+
+    cdef map_rings(self, int fd, bint is_opener):
+        cdef _Mapping mapping = _Mapping()
+        mapping.address = libc.map_shared(fd, 2 * ring.RING_BYTES)
+        first, second = Ring(mapping, mapping.address), Ring(mapping, mapping.address + ring.RING_BYTES)
+        self.outgoing, self.incoming = (first, second) if is_opener else (second, first)
+
+    # Sending.
+
+    def send(self, Message message, double deadline):
+        """Send a message, waiting only if the other end is far behind. May raise TimeoutError."""
+        while self.outgoing is None and not (self.has_hung_up or self.is_closed()):
+            self.pump()
+            if self.outgoing is None and not self.has_hung_up:
+                _sleep_on(self.socket.get(), POLLIN, deadline, 0.05)
+        if not self.try_send(message):
+            self.wait_to_send(message, deadline)
+        self.wake()
+
+    cdef bint try_send(self, Message message) except -1:
+        """Publish a message, unless there is no room. It is quiet until `wake` is called."""
+        if not self.will_sweep and self.outgoing is not None:
+            if message.regions or self.outgoing.is_bloated:
+                timer.call_later(SWEEP_SECONDS, self._sweep)
+                self.will_sweep = True
+        if self.has_hung_up or self.is_closed():
+            raise self.ending()
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            return self.write(message)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+
+    cdef bint write(self, Message message) except -1:
+        """Without a message, this tells the other end only which descriptors it can close."""
+        cdef Exports exports = self.exports
+        cdef Header header = Header(0, 0, 0, 0, 0, 0, 0, 0, True, 0)
+        cdef Handle handle
+        cdef uint64_t number
+        cdef bytes note = b"", body = b""
+        regions = ()
+        if message is not None:
+            regions, note, body = message.regions, message.note, message.body
+            header.id, header.kind, header.weight = message.id, message.kind, message.weight
+            header.is_spilled, header.is_empty = message.is_spilled, False
+        cdef size_t size = sizeof(header) + len(note) + len(body) + 8 * len(exports.evicted)
+        if regions:
+            size += (sizeof(handle) + 8) * len(regions) + 8 * len(exports.by_segment)
+        if size > <size_t>ring.CAPACITY // 2:
+            raise MemmapRpcError(
+                "Cannot send so many shared tensors or RRefs in one message: their list takes "
+                f"{size} bytes, and the limit is {ring.CAPACITY // 2}. Send them in parts."
+            )
+        if not self.outgoing.reserve(size):
+            return False
+        if regions and self.losses != load64(&self.outgoing.control.losses):
+            self.losses = load64(&self.outgoing.control.losses)
+            exports.evict(False)
+        if regions and not exports.announce(self.socket.get(), regions):
+            return False
+        cdef Writer handles = Writer(NULL, 0, 0)
+        try:
+            for region in regions:
+                handle = exports.pin(region)
+                write(&handles, &handle, sizeof(handle))
+            exports.trim()
+            header.handles, header.evicted = len(regions), len(exports.evicted)
+            header.note_bytes, header.body_bytes = len(note), len(body)
+            self.outgoing.append(&header, sizeof(header))
+            if regions:
+                self.outgoing.append(handles.data, handles.size)
+        finally:
+            free_writer(&handles)
+        if header.evicted:
+            for number in exports.evicted:
+                self.outgoing.append(&number, 8)
+            exports.evicted.clear()
+        self.outgoing.append(<char*>note, len(note))
+        self.outgoing.append(<char*>body, len(body))
+        self.outgoing.publish(header.weight)
+        if message is not None:
+            message.is_sent = True
+        return True
+
+    cdef void wake(self) noexcept:
+        """Make sure that the other end reads all that has been published."""
+        cdef char packet = packets.WAKE_UP
+        if self.is_closed():
+            return
+        cdef uint32_t signal = self.outgoing.urge()
+        if signal == ring.FUTEX:
+            futex_wake(&self.outgoing.control.reader)
+        elif signal != ring.AWAKE:  # If the socket is full, it wakes the reader anyway.
+            send_packet(self.socket.get(), &packet, 1, NULL, 0)
+
+    cdef wait_to_send(self, Message message, double deadline):
+        """The reader sends no word of new room, since that is so seldom needed. So this polls."""
+        self.wake()
+        while True:
+            if _sleep_on(self.socket.get(), POLLRDHUP, deadline, 0.002):
+                raise self.ending()
+            if self.try_send(message):
+                return
+
+    def _sweep(self):
+        """Give back the descriptors and the pages that are no longer in use."""
+        self.will_sweep = False
+        if self.has_hung_up or self.is_closed():
+            return
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            self.outgoing.shrink()
+            self.exports.evict(True)
+            if self.exports.evicted and self.write(None):
+                self.wake()
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+        if self.exports.by_segment or self.exports.evicted or self.outgoing.is_bloated:
+            self.will_sweep = True
+            timer.call_later(SWEEP_SECONDS, self._sweep)
+
+    # Receiving.
+
+    def receive(self, double deadline):
+        """The next message. Raises TimeoutError, or PeerError at the end or for nonsense."""
+        while (delivery := self.poll()) is None:
+            _sleep_on(self.socket.get(), POLLIN, deadline, 3600)
+        return delivery
+
+    def poll(self):
+        """The next message, or else None, and then `fileno` turns readable when there may be one."""
+        self.pump()
+        while (delivery := self.take()) is None:
+            if self.has_hung_up or self.is_closed():
+                raise self.ending()
+            if not self.arm():
+                break
+        return delivery
+
+    cdef pump(self):
+        """Read all that the socket has. That uses up the doorbell, so read the ring afterwards."""
+        cdef char packet[4096]
+        cdef int fds[MAX_FDS]
+        cdef int count
+        cdef ssize_t size
+        while not (self.has_hung_up or self.is_closed()):
+            size = receive_packet(self.socket.get(), packet, sizeof(packet), fds, &count)
+            if size < 0 and C.errno == C.EAGAIN:
+                return
+            if size == 1 and packet[0] == packets.WAKE_UP and not count:
+                continue
+            descriptors = [Descriptor(fd) for fd in fds[:count]]
+            if size <= 0:
+                self.has_hung_up = True
+            elif packet[0] == packets.REFUSAL:
+                self.refusal = packet[1:size].decode("utf-8", "replace")
+            elif self.incoming is None:
+                self.on_hello(packet[:size], descriptors)
+            elif packet[0] != packets.SEGMENTS:
+                malformed("a packet is of an unknown kind")
+            elif not self.imports.add(packet + 1, size - 1, descriptors):
+                store64(&self.incoming.control.losses, self.incoming.control.losses + 1)
+
+    cdef on_hello(self, bytes packet, list descriptors):
+        if not packet.startswith(GREETING) or len(packet) == len(GREETING):
+            raise PeerError("Refused a packet that is not from memmap_rpc.")
+        if packet[len(GREETING)] != VERSION:
+            raise PeerError(other_version(packet[len(GREETING)]))
+        if not descriptors:
+            raise PeerError("Cannot accept a connection: too many open files. Raise ulimit -n.")
+        fd = descriptors[0].fileno()
+        if not libc.is_sealed(fd) or libc.file_size(fd) != 2 * ring.RING_BYTES:
+            raise PeerError("Refused a connection whose file does not hold two rings.")
+        try:
+            self.map_rings(fd, False)
+        except OSError as error:
+            raise PeerError(f"Cannot accept a connection: {error}") from None
+        self.label = packet[len(GREETING) + 1 :]
+
+    cdef bint arm(self) noexcept:
+        """Ask for the doorbell. Returns whether an urgent record is there already."""
+        return self.incoming is not None and not self.is_closed() and self.incoming.ask_for(ring.DOORBELL)
+
+    cdef void disarm(self) noexcept:
+        if self.incoming is not None and not self.is_closed():
+            self.incoming.ask_for(ring.AWAKE)
+
+    cdef Delivery take(self):
+        """The next message, or None. After an error, the connection is of no more use."""
+        cdef Delivery delivery = None
+        cdef bint was_collecting
+        while delivery is None:
+            if self.incoming is None or self.is_closed() or not self.incoming.has_record():
+                break
+            was_collecting = PyGC_Disable()
+            evicted = []  # Dropping a segment runs Python code, so that comes last.
+            try:
+                delivery = self.read(evicted)
+            finally:
+                if was_collecting:
+                    PyGC_Enable()
+        return delivery
+
+    cdef Delivery read(self, list evicted):
+        cdef Ring source = self.incoming
+        cdef Header header
+        cdef Handle handle
+        cdef uint64_t number, unread = source.unread()
+        if not unread:
+            return None
+        source.consume(&header, sizeof(header))
+        if unread < (
+            sizeof(header) + sizeof(handle) * <uint64_t>header.handles + 8 * <uint64_t>header.evicted
+            + header.note_bytes + header.body_bytes
+        ):
+            malformed("its record is longer than what was written")
+        cdef Delivery delivery = Delivery.__new__(Delivery)
+        delivery.kind, delivery.id, delivery.is_spilled = header.kind, header.id, header.is_spilled
+        if header.handles:
+            delivery.handles = []
+        for _ in range(header.handles):
+            source.consume(&handle, sizeof(handle))
+            if handle.descriptor not in self.imports.by_number:
+                self.pump()
+            delivery.handles.append(self.imports.pinned(handle))
+        for _ in range(header.evicted):
+            source.consume(&number, 8)
+            if number not in self.imports.by_number:
+                self.pump()
+            evicted.append(self.imports.by_number.pop(number, None))
+        if header.note_bytes:
+            delivery.note = PyBytes_FromStringAndSize(NULL, header.note_bytes)
+            source.consume(PyBytes_AS_STRING(delivery.note), header.note_bytes)
+        if header.body_bytes:
+            delivery.body = PyBytes_FromStringAndSize(NULL, header.body_bytes)
+            source.consume(PyBytes_AS_STRING(delivery.body), header.body_bytes)
+        source.release(header.weight)
+        return None if header.is_empty else delivery
+
+    # Ending.
+
+    cdef bint is_closed(self) noexcept:
+        """Whether this end has closed it. In a forked child, it has."""
+        return self.is_cut or self.socket.get() < 0
+
+    cdef object ending(self):
+        if self.is_closed():
+            return CutOffError("This process has closed the connection.")
+        return BrokenError(self.refusal or "The other process has closed the connection.")
+
+    def refuse(self, error):
+        """Close the connection, and tell the other end why."""
+        cdef bytes packet = bytes([packets.REFUSAL]) + str(error).encode(errors="replace")[:2048]
+        send_packet(self.socket.get(), <char*>packet, len(packet), NULL, 0)
+        self.close()
+
+    def interrupt(self):
+        """End the connection, and so wake the thread that is receiving."""
+        self.is_cut = True
+        shutdown(self.socket.get(), SHUT_RDWR)
+
+    cpdef close(self):
+        """The other end can still read all that was sent."""
+        self.interrupt()
+        self.socket.close()
+        self.exports, self.imports = Exports(), Imports()
+
+
+cdef bint _sleep_on(int fd, short events, double deadline, double longest) except -1:
+    """Returns whether one of the events came. Raises TimeoutError once the deadline has passed."""
+    cdef pollfd watched = pollfd(fd, events, 0)
+    cdef double seconds = min(deadline - now(), longest)
+    if seconds <= 0:
+        raise TimeoutError
+    with nogil:
+        poll(&watched, 1, 1 + <int>(1000 * seconds))
+    PyErr_CheckSignals()
+    return watched.revents != 0

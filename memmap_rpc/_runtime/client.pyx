@@ -1,0 +1,379 @@
+"""The caller's end of a connection: requests out, and each reply to whoever waits for it.
+
+A thread that waits for a reply reads the ring itself, as the *leader*, and passes on the replies
+that are not its own. Other waiters sleep. When there is no leader, the doorbell brings a thread of
+the pool. Reading runs no Python code, so Ctrl-C cannot land between a reply and its call.
+"""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from libc.stdint cimport uint32_t, uint64_t
+
+from memmap_rpc.errors import MemmapRpcError, PeerError
+
+from memmap_rpc._codec.packing cimport Message
+from memmap_rpc._codec.unpacking cimport Delivery
+from memmap_rpc._codec.values cimport encode
+from memmap_rpc._memory.waits cimport (
+    Spinner, exchange32, full_fence, futex_wait, futex_wake, load32, now, store32,
+)
+from memmap_rpc._net cimport ring
+from memmap_rpc._net.connection cimport Connection
+from memmap_rpc._net.ring cimport Ring
+from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
+
+cdef enum:
+    MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
+
+cdef bint a_thread_spins = False  # Several would only take each other's cores.
+
+
+cdef class Call:
+    """A request whose outcome, a Delivery or an exception, is yet to come.
+
+    If it has a callback, that gets the outcome exactly once: in a thread of the pool or, if the
+    call is not `observed`, in a thread that waits for it.
+    """
+
+    cdef Client client
+    cdef uint64_t id
+    cdef readonly double deadline
+    cdef uint32_t done
+    cdef int waiters, sleepers
+    cdef object callback
+    cdef readonly object outcome
+    cdef public bint observed
+
+    @property
+    def is_done(self):
+        return self.done != 0
+
+    def wait(self):
+        """Wait until the callback has been given the outcome, or another thread is about to."""
+        self.waiters += 1
+        try:
+            self.client.wait(self)
+            # A thread of the pool cannot leave it to the pool, whose threads may all be waiting.
+            if not self.observed or self.client.pool.owns_this_thread():
+                self._complete()
+        finally:
+            self.waiters -= 1
+            if self.done:
+                self.leave_to_pool()
+
+    def _complete(self):
+        callback, self.callback = self.callback, None
+        if callback is None:
+            return
+        outcome, self.outcome = self.outcome, None
+        try:
+            callback(outcome)
+        except BaseException as error:
+            callback(MemmapRpcError(f"The result of the call was lost to {error!r}."))
+            raise
+
+    cdef finish(self, outcome):
+        self.outcome = outcome
+        store32(&self.done, 1)
+        if self.sleepers:
+            futex_wake(&self.done)
+        if self is self.client.leader:
+            full_fence()
+            if exchange32(&self.client.led.control.reader, ring.AWAKE) == ring.FUTEX:
+                futex_wake(&self.client.led.control.reader)
+        if self.observed or not self.waiters:
+            self.leave_to_pool()
+
+    cdef leave_to_pool(self):
+        if self.callback is not None:
+            self.client.pool.submit(self._complete, (), self.client.callbacks)
+
+
+@cython.no_gc_clear
+cdef class Token:
+    """This process's hold on a ref. When it dies, the next request tells the ref's owner."""
+
+    cdef Client owner
+    cdef object ref, number
+
+    def __cinit__(self, Client owner, ref, number):
+        self.owner, self.ref, self.number = owner, ref, number
+        owner.held.add(number)
+
+    def __dealloc__(self):
+        if self.owner is not None and self.owner.dropped is not None:
+            self.owner.dropped.append((self.ref, self.number))
+            if not self.owner.will_flush:
+                self.owner._flush_soon()
+
+
+cdef struct Awaited:
+    void* ring
+    uint32_t* done
+
+
+cdef bint _has_news(void* context) noexcept nogil:
+    cdef Awaited* awaited = <Awaited*>context
+    return (<Ring>awaited.ring).has_record() or load32(awaited.done)
+
+
+cdef inline double _wake_by(double deadline) noexcept nogil:
+    """A signal that comes just before a sleep does not end it, so no sleep is long."""
+    return min(deadline, now() + 1)
+
+
+cdef class Client:
+    """The calls to one worker. Safe to use from any thread.
+
+    A subclass makes the connections and does all that is rare: see `Peer`.
+    """
+
+    cdef LeaderFollowers pool
+    cdef Lane callbacks
+    cdef Connection connection
+    cdef object key
+    cdef dict pending  # By id. None stands for a call that was given up, but not yet answered.
+    cdef Call leader
+    cdef Ring led  # The ring that the leader waits on.
+    cdef Spinner spinner
+    cdef int senders
+    cdef readonly set held  # Tokens stay here until the owner has been told of their end.
+    cdef readonly list dropped
+    cdef readonly dict unopened  # The notes of replies, by id, until their refs are registered.
+    cdef public bint will_flush, is_used
+    cdef public double next_check
+
+    def __init__(self, LeaderFollowers pool, Lane callbacks):
+        self.pool, self.callbacks, self.spinner = pool, callbacks, Spinner()
+        self.pending, self.unopened, self.held, self.dropped = {}, {}, set(), []
+        self.next_check = INFINITY
+
+    @property
+    def is_connected(self):
+        return self.connection is not None
+
+    def attach(self, Connection connection):
+        if self.connection is not None:  # Another thread was quicker.
+            connection.close()
+        else:
+            self.key = self.pool.watch(connection.fileno(), self._on_event)
+            self.connection = connection
+
+    # Sending.
+
+    def post(self, Message message, items, double deadline, bint is_quiet=False):
+        """Send a request that has no reply."""
+        connection = self.send(message, items, deadline, None)
+        if not is_quiet:
+            connection.wake()
+
+    def start(self, Message message, items, double deadline, callback=None):
+        """Send a request, and return its Call."""
+        cdef Call call = self.new_call(message, deadline)
+        call.callback = callback
+        if deadline < self.next_check:
+            self._check_at(deadline)
+        self.send(message, items, deadline, call).wake()
+        if callback is None:
+            self.drain()  # Quiet replies wait for this.
+        return call
+
+    def request(self, Message message, items, double deadline, Call after=None):
+        """Send a request, wait, and return the outcome.
+
+        `after` is a call that must end before this one can. Until it has, the callee is left alone.
+        """
+        cdef Call call = self.new_call(message, deadline)
+        connection = self.send(message, items, deadline, call)
+        if after is not None and not after.done:
+            full_fence()
+            self.drain()
+        if after is None or after.done:
+            connection.wake()
+        try:
+            self.wait(call)
+        except BaseException:
+            if not call.done:
+                self.pending[call.id] = None
+            elif type(call.outcome) is Delivery:
+                self.discard(call.outcome)
+            raise
+        return call.outcome
+
+    cdef Call new_call(self, Message message, double deadline):
+        cdef Call call = Call.__new__(Call)
+        call.client, call.id, call.deadline = self, message.id, deadline
+        return call
+
+    cdef Connection send(self, Message message, items, double deadline, Call call):
+        cdef list drops = None
+        self.senders += 1
+        try:
+            while self.connection is None:
+                self._connect(deadline)
+            connection, self.is_used = self.connection, True
+            if self.dropped:
+                drops = self.dropped[:10_000]
+                del self.dropped[:10_000]
+            if items or drops:
+                message.note = encode((items, drops or ())).payload
+            if not connection.try_send(message):
+                connection.wait_to_send(message, deadline)
+            if call is not None:
+                self.pending[call.id] = call
+            if drops:
+                for _, number in drops:
+                    self.held.discard(number)
+            return connection
+        except BaseException:
+            if drops and not message.is_sent:
+                self.dropped.extend(drops)
+                self._flush_soon()
+            raise
+        finally:
+            self.senders -= 1
+
+    # Receiving.
+
+    cdef wait(self, Call call):
+        cdef bint may_spin = True
+        while not call.done:
+            if self.connection is None or self.connection.is_closed():  # As in a forked child.
+                self.abort(call, None)
+            elif self.leader is None:
+                self.lead(call, may_spin and not a_thread_spins and not self.spinner.is_resting())
+                may_spin = False
+            else:
+                call.sleepers += 1
+                with nogil:
+                    futex_wait(&call.done, 0, _wake_by(call.deadline))
+                call.sleepers -= 1
+            if not call.done:
+                PyErr_CheckSignals()
+                if now() >= call.deadline:
+                    self.drain()
+                    self.give_up(call)
+
+    cdef lead(self, Call call, bint spins):
+        """Read replies during a spin, or else after one sleep."""
+        global a_thread_spins
+        cdef Ring replies = self.connection.incoming
+        cdef Awaited awaited = Awaited(<void*>replies, &call.done)
+        cdef bint came = False
+        self.leader, self.led = call, replies
+        a_thread_spins |= spins
+        try:
+            replies.ask_for(ring.AWAKE if spins else ring.FUTEX)
+            for _ in range(MAX_SPINS):
+                if not (came := _has_news(&awaited)):
+                    with nogil:
+                        if spins:
+                            came = self.spinner.spin_until(_has_news, &awaited)
+                        else:
+                            futex_wait(&replies.control.reader, ring.FUTEX, _wake_by(call.deadline))
+                self.drain()
+                if call.done or not (spins and came):
+                    break
+        finally:
+            a_thread_spins &= not spins
+            self.leader = self.led = None
+            self.drain()
+
+    cpdef drain(self):
+        """Pass on the replies that have come. Unless there is a leader, ask for the doorbell."""
+        cdef Connection connection = self.connection
+        cdef Delivery reply
+        cdef Call call
+        if connection is None:
+            return
+        while True:
+            try:
+                reply = connection.take()
+            except PeerError as error:
+                return self.lose(connection, error)
+            if reply is not None:
+                if reply.note:
+                    self.unopened[reply.id] = reply.note
+                call = self.pending.pop(reply.id, None)
+                if call is None:
+                    self.discard(reply)
+                else:
+                    call.finish(reply)
+            elif connection.has_hung_up and not connection.is_closed():
+                if not connection.incoming.has_record():
+                    return self.lose(connection, connection.refusal)
+            elif self.leader is not None or not connection.arm():
+                return
+
+    cdef discard(self, Delivery reply):
+        if reply.note:
+            self.pool.submit(self._receive_refs, (reply,), None)
+
+    def _on_event(self):
+        connection = self.connection
+        if connection is not None:
+            try:
+                connection.pump()
+            except PeerError as error:
+                self.lose(connection, error)
+            self.drain()
+
+    # Ending.
+
+    cdef give_up(self, Call call):
+        if not call.done:
+            self.pending[call.id] = None
+            call.finish(TimeoutError())
+
+    def expire(self):
+        """Fail the calls that are overdue, and return the next deadline."""
+        cdef Call call
+        cdef double time = now(), earliest = INFINITY
+        self.drain()
+        for call in list(self.pending.values()):
+            if call is not None and call.deadline <= time:
+                self.give_up(call)
+            elif call is not None:
+                earliest = min(earliest, call.deadline)
+        return earliest
+
+    def is_waiting(self):
+        """Whether any call that has not been given up is unanswered."""
+        self.drain()
+        return self.senders > 0 or any([call is not None for call in list(self.pending.values())])
+
+    def close_if_idle(self):
+        """Close the connection if nothing would be lost by that."""
+        self.drain()
+        connection = self.connection
+        if connection is not None and not (self.senders or self.pending or connection.is_closed()):
+            if connection.outgoing.is_drained():
+                self.detach()
+            else:
+                connection.wake()
+
+    def disconnect(self):
+        if self.connection is not None:
+            self.lose(self.connection, None)
+
+    cdef detach(self):
+        connection, self.connection = self.connection, None
+        self.pool.forget(self.key)
+        connection.close()
+
+    cdef lose(self, Connection connection, cause):
+        cdef Call call
+        if connection is not self.connection:
+            return
+        pending, self.pending = self.pending, {}
+        self.detach()
+        for call in pending.values():
+            if call is not None:
+                self.abort(call, cause)
+        self._on_lost()
+
+    cdef abort(self, Call call, cause):
+        error = self._failure(cause)
+        if not call.done:
+            call.finish(error)

@@ -1,0 +1,83 @@
+"""Failures of calls, with the types and the wording that programs know from torch's RPC."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import sys
+import traceback
+from typing import Any
+
+from memmap_rpc.errors import BrokenError
+
+_UNESCAPED = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+class Failure:
+    """An exception as a value. It holds no traceback, and so none of the call's arguments."""
+
+    __slots__ = ("kind", "text")
+
+    def __init__(self, text: str, kind: type[BaseException] = RuntimeError) -> None:
+        self.text, self.kind = text, kind
+
+    @classmethod
+    def of(cls, error: BaseException, kind: type[BaseException] = RuntimeError) -> Failure:
+        return cls(f"{type(error).__name__}: {error}", kind)
+
+    @classmethod
+    def reported(cls, error: BaseException, where: str) -> Failure:
+        """The failure of a user's function, with its traceback. It is printed here too."""
+        if not isinstance(error, Exception):  # SystemExit ends the call, not the worker.
+            return cls.of(error)
+        try:
+            summary = re.sub(r"\\([nt\\])", lambda match: _UNESCAPED[match[1]], repr(error))
+        except Exception:
+            summary = type(error).__name__
+        text = f"On {where}:\n{summary}\n{''.join(traceback.format_exception(error))}"
+        with contextlib.suppress(OSError, ValueError):
+            print(text, file=sys.stderr)
+        return cls(text, type(error))
+
+    def exception(self) -> BaseException:
+        """An exception of the original type."""
+        try:
+            return self.kind(self.text)
+        except Exception as error:
+            return RuntimeError(
+                f"Failed to create original exception type. Error msg was {error} "
+                f"Original exception on remote side was {self.text}"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The text must arrive even if the type cannot, being local or unknown at the other end.
+        try:
+            return _load_failure, (self.text, pickle.dumps(self.kind))
+        except Exception:
+            return Failure, (self.text,)
+
+
+def _load_failure(text: str, kind: bytes) -> Failure:
+    try:
+        return Failure(text, pickle.loads(kind))
+    except Exception:
+        return Failure(text)
+
+
+def as_stock(error: BaseException) -> Exception:
+    """Torch's futures keep ValueError and TypeError, and turn all else into RuntimeError."""
+    kind = next((k for k in (ValueError, TypeError) if isinstance(error, k)), RuntimeError)
+    return kind(f"{type(error).__name__}: {error}")
+
+
+def timed_out(timeout: float) -> RuntimeError:
+    # Torch's wording, because programs tell a timeout from other failures by matching it.
+    return RuntimeError(
+        f"RPCErr:1:RPC ran for more than set timeout ({round(timeout * 1000)} ms) "
+        "and will now be marked with an error"
+    )
+
+
+def gone(name: str) -> BrokenError:
+    return BrokenError(f"The call to {name} failed: that process died or shut down.")

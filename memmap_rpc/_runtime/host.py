@@ -1,0 +1,52 @@
+"""What a runtime asks of the program around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from memmap_rpc._codec import DEFAULT_THRESHOLD, Dialect, Encoded, Policy, encode
+from memmap_rpc._runtime.refs import Ref
+from memmap_rpc.errors import SharingError
+
+if TYPE_CHECKING:
+    from memmap_rpc._runtime.peer import Peer
+
+
+class Host:
+    """These defaults serve a runtime that stands alone. An adapter overrides them."""
+
+    ref_class: type[Ref] = Ref
+    # Its `ref_types` may include refs of another system, which are called foreign.
+    dialect = Dialect(ref_types=frozenset({Ref}))
+    for_arguments = Policy(adopt_from=DEFAULT_THRESHOLD)
+    for_results = Policy()
+    relay: Callable[..., Any] | None = None  # See `execute`.
+
+    def default_timeout(self) -> float:
+        return 60.0
+
+    def describe(self, name: str) -> str:
+        """How this worker is named in the errors of its functions."""
+        return name
+
+    def encode_result(self, value: Any) -> Encoded:
+        return encode(value, self.dialect)
+
+    def export_ref(self, foreign: Any, to: Peer, deadline: float | None) -> Any:
+        """Plain data for `import_ref`, or a StandIn. Only a request has a `deadline`."""
+        raise NotImplementedError
+
+    def import_ref(self, data: Any) -> Any:
+        """This must not block. Dropping its result must undo `export_ref`."""
+        raise NotImplementedError
+
+    def await_refs(self, refs: Sequence[Any]) -> None:
+        """Called with the refs of a request, before its function runs."""
+
+    def fetch_elsewhere(self, ref: Ref, timeout: float) -> Any:
+        """The value of `ref`, or a Failure, by a transport that can carry any tensor."""
+        raise SharingError(
+            "The result holds a tensor that is not a dense CPU one, or that there was no shared "
+            "memory to copy, and there is no other transport to carry it."
+        )

@@ -1,0 +1,119 @@
+"""The callee's end of a connection: requests in, in order, and replies out."""
+
+from libc.math cimport INFINITY
+from posix.unistd cimport usleep
+
+from memmap_rpc._runtime import kinds
+from memmap_rpc.errors import PeerError
+
+from memmap_rpc._codec.packing cimport Message
+from memmap_rpc._codec.unpacking cimport Delivery
+from memmap_rpc._memory.waits cimport full_fence, load64
+from memmap_rpc._net.connection cimport Connection
+from memmap_rpc._runtime.pool cimport Job, Lane, LeaderFollowers, Source
+
+cdef int CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL, REMOTE = kinds.REMOTE
+cdef int CREATED = kinds.CREATED
+
+
+cdef class Inbox(Source):
+    """Feeds the requests of one caller to a server.
+
+    A request that has to do with refs first goes to `server.admit`, which sees requests one at a
+    time and in order, must not block, and says whether there is more to do. Then it goes to
+    `server.run`, as a job. Asynchronous calls share a lane of `threads` threads.
+    """
+
+    cdef LeaderFollowers pool
+    cdef Lane lane
+    cdef object server, run, key
+    cdef public object sender
+
+    def __cinit__(self, Connection connection, LeaderFollowers pool, server, int threads):
+        self.connection, self.pool, self.lane = connection, pool, Lane(threads)
+        self.server, self.run = server, server.run
+        self.key = pool.watch(connection.fileno(), self._on_event)
+
+    @property
+    def label(self):
+        return self.connection.label
+
+    @property
+    def is_saturated(self):
+        return self.lane.running >= self.lane.limit
+
+    def _on_event(self):
+        try:
+            self.connection.pump()
+        except PeerError as error:
+            self.close(error)
+        else:
+            self.pool.notice(self)
+
+    cdef Job read(self):
+        cdef Delivery request
+        cdef Job job = None
+        self.is_being_read = True
+        try:
+            while job is None and (request := self.connection.take()) is not None:
+                if request.note or not (request.kind == CALL or request.kind == ASYNC_CALL):
+                    if not self.server.admit(self, request):
+                        continue
+                queues = request.kind == ASYNC_CALL or request.kind == REMOTE
+                job = self.pool.admit(self.run, (self, request), self.lane if queues else None)
+            # It may have hung up after the ring was last looked at.
+            if job is None and self.connection.has_hung_up and self.unread() == 0:
+                self.close()
+        except Exception as error:
+            self.close(error)
+        finally:
+            self.is_being_read = False
+        return job
+
+    cdef bint unread(self) noexcept:
+        return self.connection.incoming is not None and self.connection.incoming.has_record()
+
+    def open(self):
+        """Learn the caller's label, if that has come."""
+        self._on_event()
+        self.pool.summon()
+
+    def catch_up(self):
+        """Admit every request that has been sent so far."""
+        ring = self.connection.incoming
+        if ring is None:
+            return
+        cdef unsigned long long head = load64(&ring.control.head)
+        while self.is_being_read or (ring.position < head and self.has_news()):
+            if self.is_being_read:
+                with nogil:
+                    usleep(20)
+            elif (job := self.read()) is not None:
+                self.pool.ready.append(job)
+        self.pool.notice(self)
+        self.pool.summon()
+
+    def answer(self, Message reply, bint is_last=False):
+        """Send a reply. With `is_last`, this thread is just about to look for its next job."""
+        cdef Connection connection = self.connection
+        if not connection.try_send(reply):
+            connection.wait_to_send(reply, INFINITY)
+        if is_last:  # The caller's next request then needs no doorbell.
+            self.pool.notice(self)
+            connection.disarm()
+        if reply.kind != CREATED:
+            connection.wake()
+            return
+        # The caller does not wake us for a FETCH that it sends before it has seen this reply.
+        full_fence()
+        if not is_last and self.unread():
+            self.pool.notice(self)
+            self.pool.summon()
+
+    def close(self, error=None):
+        self.pool.forget(self.key)
+        if error is None:
+            self.connection.close()
+        else:
+            self.connection.refuse(error)
+        self.server.on_closed(self)

@@ -1,0 +1,111 @@
+"""How the refs inside a value travel: as a list in the message's note, beside the value.
+
+So the receiver knows of them without decoding the value, and releases them even if that fails.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from memmap_rpc._codec import Message
+from memmap_rpc._net import CutOffError
+from memmap_rpc._runtime import kinds
+from memmap_rpc._runtime.client import Token
+from memmap_rpc._runtime.refs import Ref
+from memmap_rpc._util import deadlines
+from memmap_rpc.errors import BrokenError
+
+if TYPE_CHECKING:
+    from memmap_rpc._runtime.peer import Peer
+    from memmap_rpc._runtime.runtime import Runtime
+
+# An item of the list is a tuple that starts with one of these. Or it is the bare id of a ref that
+# the receiver of a request owns: the sender's token for that ends later, over the same connection.
+_GIVEN, _FOREIGN, _STAND_IN = range(3)
+
+
+class StandIn(NamedTuple):
+    """Stands for a foreign ref that `leave_with` has left with the receiver."""
+
+    id: int
+    token: Token
+
+
+def lend(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
+    """The list for a message to `to`. Only a request has a `deadline`."""
+    items: list[Any] = []
+    try:
+        for ref in refs:
+            if not issubclass(type(ref), Ref):
+                data = to.runtime.host.export_ref(ref, to, deadline)
+                items.append((_STAND_IN, data.id) if type(data) is StandIn else (_FOREIGN, data))
+            elif ref._owner is to and ref._owned is None and deadline is not None:
+                items.append(ref._id)
+            else:
+                items.append(_give(ref, to, deadlines.NEVER if deadline is None else deadline))
+    except BaseException:
+        take_back(items, to.runtime)
+        raise
+    return items
+
+
+def leave_with(to: Peer, data: Any, deadline: float) -> StandIn:
+    """Have `to` import a foreign ref, and keep it for as long as the StandIn lives."""
+    message, items = Message(), [(_FOREIGN, data)]
+    message.kind, message.id = kinds.STORE, next(to.runtime.ids)
+    try:
+        to.post(message, items, deadline)
+    except BaseException:
+        if not message.is_sent:
+            take_back(items, to.runtime)
+        raise
+    return StandIn(message.id, Token(to, message.id, message.id))
+
+
+def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
+    owner, runtime = ref._owner, to.runtime
+    if owner.runtime is not runtime:
+        raise CutOffError(f"Cannot send {ref}: it belongs to a group that has been shut down.")
+    token = next(runtime.ids)
+    if ref._owned is not None:
+        runtime.table.grant(ref._owned, token, to, owner)
+    else:
+        fork = Message()
+        fork.kind = kinds.FORK
+        try:
+            owner.post(fork, (ref._id, token, to.address, to.name), deadline, is_quiet=True)
+        except BrokenError:
+            owner.watch()  # If it is dead, the receiver finds that out when it uses the ref.
+    return _GIVEN, ref._id, token, owner.address, owner.name
+
+
+def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
+    """The refs that a list stands for. This does not block."""
+    refs, table, new_ref = [], runtime.table, runtime.host.ref_class
+    for item in items:
+        if type(item) is int:
+            refs.append(new_ref(runtime.itself, item, None, table.get(item)))
+        elif item[0] == _STAND_IN:
+            refs.append(table.get(item[1]).value.refs[0])
+        elif item[0] == _FOREIGN:
+            refs.append(runtime.host.import_ref(item[1]))
+        else:
+            _, ref_id, token, address, name = item
+            if (owner := runtime.peer(address, name)) is runtime.itself:
+                refs.append(new_ref(owner, ref_id, None, table.get(ref_id)))
+                table.drop([(ref_id, token)])
+            else:
+                refs.append(new_ref(owner, ref_id, Token(owner, ref_id, token), None))
+    return refs
+
+
+def take_back(items: Sequence[Any], runtime: Runtime) -> None:
+    """Undo `lend`, for a message that was never sent, by receiving its refs and dropping them."""
+    with contextlib.suppress(CutOffError):
+        receive([item for item in items if type(item) is tuple and item[0] != _STAND_IN], runtime)
+
+
+def tokens_in(items: Sequence[Any]) -> set[int]:
+    return {item[2] for item in items if type(item) is tuple and item[0] == _GIVEN}

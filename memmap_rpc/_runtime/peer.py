@@ -1,0 +1,278 @@
+"""Another worker, or this one, as the target of calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from memmap_rpc import _net as net
+from memmap_rpc._codec import Delivery, Message, decode
+from memmap_rpc._net import CutOffError
+from memmap_rpc._runtime import failures, kinds, lending
+from memmap_rpc._runtime.client import Call, Client, Token
+from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.futures import CallFuture, fail
+from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
+from memmap_rpc._util import timer
+from memmap_rpc._util.deadlines import NEVER
+from memmap_rpc.errors import PeerError
+
+if TYPE_CHECKING:
+    from memmap_rpc._runtime.owned import Owned
+    from memmap_rpc._runtime.runtime import Runtime
+
+_IDLE_SECONDS = 10.0  # A connection that has had no request for one or two of these is closed.
+_FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride on.
+_RETRY_SECONDS = 0.1
+
+
+class Peer(Client):
+    """One incarnation of a worker: a replacement has another address. Safe from any thread.
+
+    Methods that send take a packed message and the refs that were set aside from it. A timeout of
+    0 sets no limit.
+    """
+
+    def __init__(self, runtime: Runtime, address: str, name: str) -> None:
+        super().__init__(runtime.pool, runtime.callbacks)
+        self.runtime, self.address, self.name = runtime, address, name
+        self.is_dead = False  # Nobody listens at its address any more.
+        self.is_reaped = False  # It is dead, and all that it sent has been read.
+        self.holdings: dict[int, Owned] = {}  # Its tokens for this worker's values.
+        self._is_watching = False
+        self._closer = timer.PeriodicTask(_IDLE_SECONDS, self._close_if_idle)
+
+    # Calls.
+
+    def call(self, message: Message, refs: Sequence[Any], timeout: float) -> Any:
+        """Run a function there, and return its result."""
+        message.kind, message.id = kinds.CALL, next(self.runtime.ids)
+        return self._result(self._send(self.request, message, refs, timeout), timeout)
+
+    def submit(self, message: Message, refs: Sequence[Any], timeout: float) -> CallFuture:
+        """Start a function there. This waits only while the peer is far behind in reading."""
+        message.kind, message.id = kinds.ASYNC_CALL, next(self.runtime.ids)
+        future = CallFuture()
+        settle = functools.partial(self._settle, future, timeout)
+        if type(call := self._send(self.start, message, refs, timeout, settle)) is Call:
+            future.call = call
+        else:
+            settle(call)
+        return future
+
+    def remote(self, message: Message, refs: Sequence[Any], timeout: float) -> Ref:
+        """Start a function there, and leave its result there."""
+        runtime = self.runtime
+        message.kind = kinds.REMOTE
+        message.id = ref_id = next(runtime.ids)
+        try:
+            creation = self._send(self.start, message, refs, timeout)
+        finally:
+            token = Token(self, ref_id, ref_id) if message.is_sent else None
+        if type(creation) is not Call:
+            if not self.is_dead:
+                raise self._error(creation, timeout)
+            creation = None  # Its death is reported when the ref is used.
+        owned = runtime.table.get(ref_id) if self is runtime.itself else None
+        ref = runtime.host.ref_class(self, ref_id, token, owned)
+        ref._creation, ref._timeout = creation, timeout
+        return ref
+
+    def fetch(self, ref: Ref, timeout: float) -> Any:
+        if timeout == UNSET_TIMEOUT:
+            timeout = self.runtime.host.default_timeout()
+        message = Message()
+        message.kind, message.id = kinds.FETCH, next(self.runtime.ids)
+        deadline = time.monotonic() + timeout if timeout else NEVER
+        try:
+            outcome = self.request(message, (ref._id,), deadline, ref._creation)
+        except (PeerError, TimeoutError) as error:
+            outcome = self._explained(error)
+        return self._result(outcome, timeout, keep_type=True)
+
+    def creation_of(self, ref: Ref) -> CallFuture:
+        """A future that completes when the value exists, or fails when its `remote` times out."""
+        message, future = Message(), CallFuture()
+        message.kind, message.id = kinds.AWAIT, next(self.runtime.ids)
+        deadline = NEVER if ref._creation is None else ref._creation.deadline
+        settle = functools.partial(self._settle, future, ref._timeout)
+        try:
+            future.call = self.start(message, (ref._id,), deadline, settle)
+        except (PeerError, TimeoutError) as error:
+            settle(self._explained(error))
+        return future
+
+    def store(
+        self, message: Message, refs: Sequence[Any], timeout: float, into: int | None = None
+    ) -> int:
+        """Make the message, unopened, the value of a ref there, and return the ref's id.
+
+        The ref is `into`, which the peer has made. Otherwise it is new, and the caller must see to
+        it that the token of the same number ends.
+        """
+        message.kind = kinds.STORE if into is None else kinds.FILL
+        message.id = next(self.runtime.ids) if into is None else into
+        if (error := self._send(self.post, message, refs, timeout)) is not None:
+            raise self._error(error, timeout)
+        return message.id
+
+    def _send(
+        self,
+        send: Callable[[Message, Sequence[Any], float, Any], Any],
+        message: Message,
+        refs: Sequence[Any],
+        timeout: float,
+        option: Any = None,
+    ) -> Any:
+        """What `send` returns or, if the peer is gone or too far behind, an exception."""
+        deadline = time.monotonic() + timeout if timeout else NEVER
+        items: Sequence[Any] = ()
+        try:
+            if refs:
+                items = lending.lend(refs, self, deadline)
+            return send(message, items, deadline, option)
+        except (PeerError, TimeoutError) as error:
+            return self._explained(error)
+        finally:
+            if items and not message.is_sent:
+                lending.take_back(items, self.runtime)
+
+    # Replies.
+
+    def _settle(self, future: CallFuture, timeout: float, outcome: Delivery | Exception) -> None:
+        try:
+            value = self._result(outcome, timeout)
+        except Exception as error:
+            if not future.done():
+                fail(future, error)
+        else:
+            future.set_result(value)
+
+    def _result(self, reply: Delivery | Exception, timeout: float, keep_type: bool = False) -> Any:
+        if type(reply) is not Delivery:
+            raise self._error(reply, timeout)
+        try:
+            if reply.note:
+                self._receive_refs(reply)
+            value = reply.load()
+        except Exception as error:
+            if keep_type:
+                raise
+            raise failures.as_stock(error) from error
+        if reply.kind == kinds.ELSEWHERE:
+            value = self.runtime.host.fetch_elsewhere(value, timeout)
+        if type(value) is Failure:
+            raise value.exception() if keep_type else failures.as_stock(value.exception())
+        return value
+
+    def _receive_refs(self, reply: Delivery) -> None:
+        reply.refs = lending.receive(decode(reply.note), self.runtime)
+        del self.unopened[reply.id]
+
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, net.ENDED) and not self.is_dead:
+            self.watch()
+            return self._failure(None)
+        return error.with_traceback(None)
+
+    @staticmethod
+    def _error(error: Any, timeout: float) -> Exception:
+        # A copy, since one that its raiser's frame holds would keep the arguments in a cycle.
+        return (
+            failures.timed_out(timeout) if type(error) is TimeoutError else type(error)(*error.args)
+        )
+
+    def _failure(self, cause: object) -> Exception:
+        if self.runtime.is_closed:
+            return CutOffError(f"The call to {self.name} was cut off: this process shut down.")
+        if cause is None:
+            return failures.gone(self.name)
+        return PeerError(f"The call to {self.name} failed. {cause}")
+
+    def _check_at(self, deadline: float) -> None:
+        # Not more often than this: each check looks at every call in flight.
+        timer.call_later(max(deadline - time.monotonic(), 0.005), self._check)
+        self.next_check = min(self.next_check, deadline)
+
+    def _check(self) -> None:
+        if time.monotonic() >= self.next_check:
+            self.next_check = NEVER
+            if (deadline := self.expire()) < self.next_check:
+                self._check_at(deadline)
+
+    # The connection.
+
+    def is_alive(self) -> bool:
+        """False only if the worker is certainly gone."""
+        try:
+            if not self.is_connected:
+                self._connect(0)
+        except (PeerError, TimeoutError):
+            pass
+        return not self.is_dead
+
+    def watch(self) -> None:
+        """Connect soon, and so learn of the worker's death, now or whenever it comes."""
+        if not (self._is_watching or self.is_dead or self is self.runtime.itself):
+            self._is_watching = True
+            timer.call_later(0, self._watch)
+
+    def _watch(self) -> None:
+        self._is_watching = False
+        if self.is_alive() and not (self.is_connected or self.runtime.is_closed) and self.holdings:
+            timer.call_later(_RETRY_SECONDS, self.watch)
+
+    def _on_lost(self) -> None:
+        # The listener of a dying process may outlast its connections by a moment.
+        if self.holdings and not self.runtime.is_closed:
+            timer.call_later(_RETRY_SECONDS, self.watch)
+
+    def _connect(self, deadline: float) -> None:
+        if self.is_dead or self.runtime.is_closed:
+            raise self._failure(None)
+        try:
+            self.attach(net.connect(self.address, deadline, self.runtime.label))
+        except (ConnectionRefusedError, PermissionError):
+            self.is_dead = True
+            self.runtime.pool.submit(self.runtime.reap, (self,))
+            raise self._failure(None) from None
+        except TimeoutError:
+            raise
+        except OSError as error:
+            raise PeerError(f"Cannot connect to {self.name}: {error}") from None
+        if self.runtime.is_closed:
+            self.disconnect()
+        self._closer.arm()
+
+    def _close_if_idle(self) -> bool:
+        was_used, self.is_used = self.is_used, False
+        if not (was_used or self.holdings or self.runtime.is_closed):
+            self.close_if_idle()
+        return self.is_connected and not self.runtime.is_closed
+
+    # Tokens.
+
+    def _flush_soon(self) -> None:
+        if not self.runtime.is_closed:
+            timer.call_later(_FLUSH_SECONDS, self._flush)
+        self.will_flush = True
+
+    def _flush(self) -> None:
+        self.will_flush = False
+        while self.dropped:
+            if not self.is_alive() or self.runtime.is_closed:
+                self.held.difference_update(number for _, number in self.dropped[:])
+                self.dropped.clear()
+            elif not self.tell(kinds.VOID, (), 0):
+                return self._flush_soon()
+
+    def tell(self, kind: int, items: Sequence[Any], deadline: float) -> bool:
+        """Send a request that is only a note. Returns False if it could not be sent."""
+        message = Message()
+        message.kind = kind
+        with contextlib.suppress(PeerError, TimeoutError):
+            self.post(message, items, deadline)
+        return message.is_sent

@@ -1,0 +1,54 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from memmap_rpc._memory.libc cimport Descriptor
+from memmap_rpc._memory.waits cimport Spinner
+from memmap_rpc._net.connection cimport Connection
+
+
+cdef class Lane:
+    cdef int limit, running
+    cdef object waiting
+
+
+cdef class Job:
+    cdef object function
+    cdef tuple args
+    cdef Lane lane
+
+
+cdef class Source:
+    cdef Connection connection
+    cdef bint is_hot, is_being_read
+
+    cdef Job read(self)
+    cdef bint has_news(self) noexcept
+
+
+cdef class LeaderFollowers:
+    cdef Descriptor poller, bell
+    cdef dict watchers
+    cdef uint64_t keys
+    cdef object ready
+    cdef list hot
+    cdef Py_ssize_t turn
+    cdef Spinner spinner
+    cdef set threads
+    cdef int free  # Threads that are not running a job.
+    cdef int busy
+    cdef uint32_t waking  # Threads that have left the poller and wait for the GIL.
+    cdef uint32_t news  # Changes when the thread that spins must look up.
+    cdef bint is_spinning, is_summoned, will_recruit
+    cdef bint is_closed
+
+    cdef Job admit(self, function, tuple args, Lane lane)
+    cpdef submit(self, function, tuple args=*, Lane lane=*)
+    cdef void notice(self, Source source) noexcept
+    cdef void summon(self) noexcept
+    cdef Job next_job(self)
+    cdef Job read_hot(self)
+    cdef bint spin(self) except -1
+    cdef bint cool(self) except -1
+    cdef bint sleep(self) except -1
+    cdef void hand_over(self) noexcept
+    cdef recruit(self)
+    cdef run(self, Job job)

@@ -1,0 +1,341 @@
+"""The threads of a runtime, in the pattern that is known as leader and followers.
+
+Handing a request to another thread would cost more than most requests take. So the thread that
+reads a request runs it too. Before it does, it asks the connections for their doorbells, and makes
+sure that a follower sleeps in the poller. A request that comes meanwhile wakes that follower, which
+takes over as soon as it can get the GIL. So a slow request holds up no other, and a run of quick
+ones stays on one thread.
+
+Between requests, one thread spins on the *hot* connections, which are those that were used since
+it last slept. The GIL is the only lock.
+"""
+
+import collections
+import logging
+import threading
+
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport PyObject
+from posix.unistd cimport write
+
+from memmap_rpc._util import timer
+from memmap_rpc._util.threads import start_thread
+
+from memmap_rpc._memory.libc cimport fail
+from memmap_rpc._memory.waits cimport add32, load32
+from memmap_rpc._net.ring cimport Ring
+
+
+cdef extern from "<sys/epoll.h>" nogil:
+    ctypedef struct epoll_data_t:
+        uint64_t u64
+    struct epoll_event:
+        uint32_t events
+        epoll_data_t data
+    enum: EPOLLIN, EPOLLET, EPOLL_CTL_ADD, EPOLL_CLOEXEC
+    int epoll_create1(int flags)
+    int epoll_ctl(int poller, int operation, int fd, epoll_event* event)
+    int epoll_wait(int poller, epoll_event* events, int count, int milliseconds)
+
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum: EFD_CLOEXEC, EFD_NONBLOCK
+    int eventfd(unsigned int value, int flags)
+
+
+cdef enum:
+    STANDING = 2  # Free threads that stay: one for the next job, and one to take over from it.
+    SPARE_MILLISECONDS = 5000  # Any other ends after this long without work.
+    MAX_EVENTS = 16
+
+cdef double RETRY_SECONDS = 0.05
+
+_log = logging.getLogger("memmap_rpc")
+
+
+cdef class Lane:
+    """Jobs that start in order, and of which only `limit` run at once."""
+
+    def __cinit__(self, int limit):
+        self.limit, self.waiting = limit, collections.deque()
+
+    @property
+    def is_busy(self):
+        return self.running > 0
+
+
+cdef class Job:
+    pass
+
+
+cdef class Source:
+    """A connection whose messages become jobs."""
+
+    cdef Job read(self):
+        """The next job that can start, if there is one."""
+        raise NotImplementedError
+
+    cdef bint has_news(self) noexcept:
+        cdef Connection connection = self.connection
+        if self.is_being_read or connection.is_closed():
+            return False
+        return connection.has_hung_up or (
+            connection.incoming is not None and connection.incoming.has_record()
+        )
+
+
+cdef struct Watched:
+    PyObject** rings
+    Py_ssize_t count
+    uint32_t* news
+    uint32_t seen
+
+
+cdef bint _has_work(void* context) noexcept nogil:
+    cdef Watched* watched = <Watched*>context
+    cdef Py_ssize_t index
+    for index in range(watched.count):
+        if (<Ring>watched.rings[index]).has_record():
+            return True
+    return load32(watched.news) != watched.seen
+
+
+cdef Descriptor _opened(int fd, str call):
+    return Descriptor(fd) if fd >= 0 else fail(call)
+
+
+cdef class LeaderFollowers:
+    def __cinit__(self):
+        self.watchers, self.hot, self.threads = {}, [], set()
+        self.ready, self.spinner = collections.deque(), Spinner()
+        self.poller = _opened(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")
+        self.bell = _opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")
+        self.watch(self.bell.get(), self._on_bell)
+
+    def start(self):
+        """Raises RuntimeError if no thread can be had."""
+        timer.start()
+        self.free += 1
+        start_thread("worker", self._work)
+
+    def close(self):
+        """The threads end once they have run the jobs that are queued."""
+        self.is_closed = True
+        self.watchers.clear()
+        self.hot.clear()
+        self.news += 1
+        _ring(self.bell)
+
+    def watch(self, int fd, callback):
+        """Call `callback`, which must not block, whenever `fd` gets more to read. Returns a key."""
+        cdef epoll_event event
+        event.events = EPOLLIN | EPOLLET  # Each event wakes one thread.
+        event.data.u64 = self.keys = self.keys + 1
+        self.watchers[self.keys] = callback
+        if epoll_ctl(self.poller.get(), EPOLL_CTL_ADD, fd, &event) < 0:
+            del self.watchers[self.keys]
+            fail("epoll_ctl")
+        return self.keys
+
+    def forget(self, key):
+        self.watchers.pop(key, None)
+
+    @property
+    def unfinished(self):
+        return self.busy + len(self.ready)
+
+    def owns_this_thread(self):
+        return threading.get_ident() in self.threads
+
+    cpdef submit(self, function, tuple args=(), Lane lane=None):
+        """Have `function(*args)` run. Without a lane, it waits for no other job."""
+        job = self.admit(function, args, lane)
+        if job is not None:
+            self.ready.append(job)
+            self.summon()
+
+    cdef Job admit(self, function, tuple args, Lane lane):
+        """A job that must now be run, or None if it has been queued in its lane."""
+        cdef Job job = Job.__new__(Job)
+        job.function, job.args, job.lane = function, args, lane
+        if lane is not None:
+            if lane.running >= lane.limit:
+                lane.waiting.append(job)
+                return None
+            lane.running += 1
+        return job
+
+    cdef void notice(self, Source source) noexcept:
+        """Have the next thread that is free look at `source`."""
+        if not source.is_hot:
+            source.is_hot = True
+            self.hot.append(source)
+            self.news += 1
+
+    cdef void summon(self) noexcept:
+        """Make sure that a free thread looks for work soon."""
+        if self.is_spinning:
+            self.news += 1
+        elif not (self.is_summoned or load32(&self.waking)):
+            self.is_summoned = True
+            _ring(self.bell)
+
+    def _on_bell(self):
+        self.is_summoned = False
+
+    def _work(self):
+        cdef Job job
+        self.threads.add(threading.get_ident())
+        try:
+            while (job := self.next_job()) is not None:
+                self.hand_over()
+                self.run(job)
+        finally:
+            self.free -= 1
+            self.threads.discard(threading.get_ident())
+            _ring(self.bell)  # If the pool is closed, the next thread must learn that too.
+
+    cdef run(self, Job job):
+        self.free -= 1
+        self.busy += 1
+        try:
+            job.function(*job.args)
+        except BaseException:
+            _log.exception("A job of memmap_rpc failed")
+        job.function = job.args = None
+        self.free += 1
+        self.busy -= 1
+        if job.lane is not None:
+            if job.lane.waiting:
+                self.ready.append(job.lane.waiting.popleft())
+            else:
+                job.lane.running -= 1
+
+    cdef Job next_job(self):
+        """None means that this thread is to end."""
+        while self.poller.get() >= 0:  # In a forked child, it is not.
+            if self.free < STANDING and not self.is_closed:
+                self.recruit()
+            if self.ready:
+                return self.ready.popleft()
+            if self.is_closed:
+                break
+            job = self.read_hot()
+            if job is not None:
+                return job
+            if self.hot and not self.is_spinning and (self.spin() or self.cool()):
+                continue
+            if not (self.ready or self.is_closed or self.sleep()):
+                break
+        return None
+
+    cdef Job read_hot(self):
+        cdef Source source
+        cdef Py_ssize_t tried = 0
+        while tried < len(self.hot):
+            tried += 1
+            self.turn = (self.turn + 1) % len(self.hot)
+            source = self.hot[self.turn]
+            if source.has_news():
+                job = source.read()
+                if job is not None:
+                    return job
+        return None
+
+    cdef bint spin(self) except -1:
+        """Returns whether there may be work."""
+        cdef Source source
+        cdef Watched watched = Watched(NULL, 0, &self.news, self.news)
+        cdef list rings = []
+        cdef bint came
+        if self.ready or self.spinner.is_resting():
+            return bool(self.ready)
+        for source in self.hot:
+            if source.connection.incoming is not None and not source.connection.is_closed():
+                if not source.is_being_read:
+                    source.connection.disarm()
+                    rings.append(source.connection.incoming)
+        watched.rings = <PyObject**>PyMem_Malloc(sizeof(PyObject*) * len(rings))
+        if watched.rings == NULL:
+            return False
+        for ring in rings:
+            watched.rings[watched.count] = <PyObject*>ring
+            watched.count += 1
+        self.is_spinning = True
+        with nogil:
+            came = self.spinner.spin_until(_has_work, &watched)
+        self.is_spinning = False
+        PyMem_Free(watched.rings)
+        return came or self.news != watched.seen
+
+    cdef bint cool(self) except -1:
+        """Leave the hot connections to their doorbells. Returns whether one has work after all."""
+        cdef Source source
+        cdef bint has_work = False
+        cdef Py_ssize_t index = len(self.hot)
+        while index:
+            index -= 1
+            source = self.hot[index]
+            source.connection.arm()
+            if source.has_news():
+                has_work = True
+            elif not source.is_being_read:
+                source.is_hot = False
+                del self.hot[index]
+        return has_work
+
+    cdef bint sleep(self) except -1:
+        """Wait for events, and pass them on. Returns False if this thread is no longer needed."""
+        cdef epoll_event events[MAX_EVENTS]
+        cdef int index, count, poller = self.poller.get()
+        cdef int limit = SPARE_MILLISECONDS if self.free > STANDING else -1
+        with nogil:
+            count = epoll_wait(poller, events, MAX_EVENTS, limit)
+            add32(&self.waking, 1)
+        add32(&self.waking, -1)
+        for index in range(count):
+            callback = self.watchers.get(events[index].data.u64)
+            try:
+                if callback is not None:
+                    callback()
+            except Exception:
+                _log.exception("memmap_rpc could not handle an event")
+        if count == 0 and self.free > STANDING:
+            self.hand_over()  # Others may have counted on this thread.
+            return False
+        return True
+
+    cdef void hand_over(self) noexcept:
+        """This thread is about to be busy. See to it that no work waits for it."""
+        cdef Source source
+        cdef bint has_work = bool(self.ready)
+        if self.is_summoned or load32(&self.waking):
+            return
+        for source in self.hot:
+            if self.is_spinning:
+                has_work |= source.has_news()
+            elif source.connection.arm() or source.connection.has_hung_up:
+                has_work |= source.has_news()
+        if has_work or self.is_spinning:  # The spinner may not be watching what this thread read.
+            self.summon()
+
+    cdef recruit(self):
+        self.free += 1
+        try:
+            start_thread("worker", self._work)
+        except RuntimeError:  # The process is out of threads. Go on with those that there are.
+            self.free -= 1
+            if not self.will_recruit:
+                self.will_recruit = True
+                timer.call_later(RETRY_SECONDS, self._recruit_again)
+
+    def _recruit_again(self):
+        self.will_recruit = False
+        if self.free < STANDING and not self.is_closed:
+            self.recruit()
+
+
+cdef void _ring(Descriptor bell) noexcept:
+    cdef uint64_t one = 1
+    if write(bell.get(), &one, sizeof(one)) < 0:
+        pass  # In a forked child, there is nobody to wake.

@@ -1,0 +1,80 @@
+"""The failures of calls over TensorPipe, made to look like those of direct calls."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memmap_rpc._runtime import CallFuture, Failure, fail, gone
+from memmap_rpc._torch_rpc import internals
+from memmap_rpc.errors import BrokenError
+
+
+def for_torch(value: Any) -> Any:
+    """A result as torch wants it. A Failure becomes the record that makes a caller raise."""
+    if type(value) is not Failure:
+        return value
+    # The caller undoes one level of backslash escapes.
+    return internals.RemoteException(value.text.encode("unicode_escape").decode(), value.kind)
+
+
+def is_lost_connection(error: Exception) -> bool:
+    text = str(error)
+    # The second is an assertion of torch's, which trips if the connection fails during a send.
+    signs = "this error originated at tensorpipe", "Future marked complete from outside the thread"
+    return any(sign in text for sign in signs) and "On WorkerInfo(" not in text
+
+
+def named(error: Exception, callee: str) -> BrokenError:
+    """TensorPipe reports a dead worker as a bare "end of file". Say who it was."""
+    return BrokenError(f"{gone(callee)} TensorPipe says: {error}")
+
+
+def naming(to: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that deals with the worker `to` over TensorPipe."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if is_lost_connection(error):
+            raise named(error, internals.worker_info(to).name) from None
+        raise
+
+
+def collect_all(futures: list[Any]) -> Any:
+    """Torch's, which ends at the first failure, taught to see the failure of a CallFuture."""
+    if not any(type(future) is CallFuture for future in futures):
+        return internals.collect_all.stock(futures)
+    combined, undecided = CallFuture(), threading.Lock()
+
+    def complete(done: Any, is_last: bool = False) -> None:
+        try:
+            value = done.wait()
+        except Exception as error:
+            if undecided.acquire(blocking=False):
+                fail(combined, error)
+        else:
+            if is_last and undecided.acquire(blocking=False):
+                combined.set_result(value)
+
+    for future in futures:
+        future.add_done_callback(complete)
+    everything = internals.collect_all.stock(futures)
+    everything.add_done_callback(lambda done: complete(done, is_last=True))
+    return combined
+
+
+def forward(source: Any, target: torch.futures.Future[Any], callee: str) -> None:
+    """Complete `target` as TensorPipe's future `source` completes, but name a dead callee."""
+
+    def complete(done: Any) -> None:
+        try:
+            value = done.wait()
+        except Exception as error:
+            fail(target, named(error, callee) if is_lost_connection(error) else error)
+        else:
+            target.set_result(value)
+
+    source.add_done_callback(complete)

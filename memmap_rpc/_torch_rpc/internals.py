@@ -1,0 +1,177 @@
+"""Every private name of torch's RPC that memmap_rpc uses.
+
+They are looked up when this module is imported, but a missing one is reported only by `check`,
+which `enable` calls before it touches anything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memmap_rpc.errors import UnsupportedError
+
+_problems: list[str] = []
+
+with contextlib.suppress(ImportError):  # Torch itself imports this only on first use.
+    importlib.import_module("torch.distributed.rpc.rref_proxy")
+
+
+def _find(path: str) -> Any:
+    found: Any = torch
+    for part in path.split("."):
+        if (found := getattr(found, part, None)) is None:
+            _problems.append(f"torch.{path} is gone")
+            break
+    return found
+
+
+class Hook:
+    """A function of torch's that `enable` replaces. `stock` is always the original."""
+
+    def __init__(self, owner: str, name: str, parameters: str | None = None) -> None:
+        self._owner, self._name = _find(owner), name
+        self.path = f"torch.{owner}.{name}"
+        self.stock: Any = _find(f"{owner}.{name}")
+        self._installed = False
+        if self.stock and parameters is not None:
+            found = " ".join(inspect.signature(self.stock).parameters)
+            if found != parameters:
+                _problems.append(f"{self.path} takes ({found}), not ({parameters})")
+
+    def install(self, replacement: Callable[..., Any]) -> None:
+        if not self._installed:
+            self._saved = vars(self._owner).get(self._name)  # None for a method of an instance.
+            self.stock = getattr(self._owner, self._name)
+            setattr(self._owner, self._name, replacement)
+            self._installed = True
+
+    def remove(self) -> None:
+        if self._installed:
+            self._installed = False
+            if self._saved is None:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._saved)
+
+
+_RPC = "distributed.rpc"
+_API = f"{_RPC}.api"
+_PICKLER = f"{_RPC}.internal._internal_rpc_pickler"
+_PROFILER = f"{_RPC}.server_process_global_profiler"
+
+# Every hook. docs/design.md says what each is for.
+invoke_rpc = Hook(_API, "_invoke_rpc", "to func rpc_type args kwargs rpc_timeout")
+request_type = Hook(_API, "PythonUDF", "func args kwargs")
+rpc_function = Hook(_API, "_invoke_rpc_python_udf")
+rpc_builtin = Hook(_API, "_invoke_rpc_builtin")
+rpc_script = Hook(_API, "_invoke_rpc_torchscript")
+remote_function = Hook(_API, "_invoke_remote_python_udf")
+remote_builtin = Hook(_API, "_invoke_remote_builtin")
+remote_script = Hook(_API, "_invoke_remote_torchscript")
+serialize = Hook(_PICKLER, "serialize", "obj")
+to_here = Hook(f"{_RPC}.PyRRef", "to_here")
+local_value = Hook(f"{_RPC}.PyRRef", "local_value")
+collect_all = Hook("_C", "_collect_all")
+new_options = Hook(f"{_RPC}.TensorPipeRpcBackendOptions", "__init__")
+group_started = Hook(_API, "_init_rpc_states", "agent")
+static_group_ending = Hook(_API, "_wait_all_workers", "timeout")
+dynamic_group_ending = Hook(_API, "_group_membership_management", "store name is_join")
+group_ended = Hook(_API, "_finalize_shutdown", "")
+server_profile_started = Hook(_PROFILER, "_enable_server_process_global_profiler")
+server_profile_ended = Hook(_PROFILER, "_disable_server_process_global_profiler")
+
+PythonUDF = _find(f"{_RPC}.internal.PythonUDF")
+RemoteException = _find(f"{_RPC}.internal.RemoteException")
+SYNC = _find(f"{_RPC}.internal.RPCExecMode.SYNC")
+PyRRef = _find(f"{_RPC}.PyRRef")
+RRefProxy = _find(f"{_RPC}.rref_proxy.RRefProxy")
+RREF_TYPES = frozenset({PyRRef, _find(f"{_RPC}.RRef")})
+SCRIPT_MODULE_TYPES = frozenset({_find("jit.RecursiveScriptModule")})
+
+deserialize = _find(f"{_RPC}.internal.deserialize")
+registered_reducers = _find(f"{_PICKLER}._class_reducer_dict")
+dispatch_table = _find(f"{_PICKLER}._dispatch_table")
+tensor_at = _find(f"{_PICKLER}._tensor_receiver")
+reduce_rref = _find(f"{_PICKLER}._py_rref_reducer")
+reduce_script_module = _find(f"{_PICKLER}._script_module_reducer")
+fork_rref = _find(f"{_RPC}.PyRRef._serialize")
+join_rref = _find(f"{_RPC}.PyRRef._deserialize")
+creation_future = _find(f"{_RPC}.PyRRef._get_future")
+has_agent = _find(f"{_API}._is_current_rpc_agent_set")
+current_agent = _find(f"{_API}._get_current_rpc_agent")
+agent_options = _find(f"{_RPC}.TensorPipeAgent._get_backend_options")
+worker_info = _find(f"{_API}._to_worker_info")
+default_timeout = _find(f"{_API}.get_rpc_timeout")
+find_builtin = _find("jit._builtins._find_builtin")
+find_script = _find("jit._state._python_cu.find_function")
+infer_type = _find("_C._jit_try_infer_type")
+type_on_user = _find(f"{_API}._rref_typeof_on_user")
+tree_map_only = _find("utils._pytree.tree_map_only")
+
+# Torch's own calls, by which a group starts and ends. They must reach any worker, enabled or not.
+CONTROL_FUNCTION_IDS = frozenset(
+    id(_find(f"{_RPC}.{name}"))
+    for name in (
+        "api._gather_to_leader",
+        "api._broadcast_to_followers",
+        "api._update_group_membership",
+        "backend_registry._get_device_infos",
+    )
+)
+
+_api = _find(_API)
+_pickler = _find(_PICKLER)
+_profiler_enabled = _find("autograd._profiler_enabled")
+_should_profile = _find(f"{_API}._get_should_profile")
+_autograd_counts = _find("distributed.autograd._get_debug_info")
+_current_context = _find("distributed.autograd._current_context")
+_pickling = _find(f"{_RPC}.internal._thread_local_tensor_tables")
+_find(f"{_API}._default_pickler")
+_find("futures.Future._set_unwrap_func")
+
+
+def needs_agent() -> bool:
+    """Whether a call made now depends on a profiler, a custom pickler or an autograd context."""
+    return bool(
+        _api._default_pickler is not _pickler
+        or (_profiler_enabled() and _should_profile())
+        or (_autograd_counts()["num_autograd_contexts"] and in_autograd_context())
+    )
+
+
+def is_customized() -> bool:
+    """Whether torch's own code must make a call, for the sake of a profiler or a custom pickler."""
+    return _api._default_pickler is not _pickler or bool(_should_profile())
+
+
+def is_pickling_a_call() -> bool:
+    return hasattr(_pickling, "send_tables")
+
+
+def in_autograd_context() -> bool:
+    return autograd_context() is not None
+
+
+def autograd_context() -> int | None:
+    """The id of this thread's distributed autograd context."""
+    # Asking for the context costs 21 us when there is none; counting this process's, under 1.
+    if not _autograd_counts()["num_autograd_contexts"]:
+        return None
+    try:
+        return int(_current_context()._context_id())
+    except RuntimeError:
+        return None
+
+
+def check() -> None:
+    if _problems:
+        raise UnsupportedError(
+            f"memmap_rpc cannot work with torch {torch.__version__}, and has left it untouched: "
+            f"{'; '.join(dict.fromkeys(_problems))}."
+        )

@@ -1,0 +1,151 @@
+"""The hooks on torch's calls, which choose between the runtime and TensorPipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memmap_rpc._codec import CarrierNeededError, encode, pack
+from memmap_rpc._memory import totals
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, Peer, async_target
+from memmap_rpc._torch_rpc import failures, fetching, internals, operators, tensorpipe
+from memmap_rpc._torch_rpc.group import state
+from memmap_rpc._torch_rpc.rrefs import DIALECT
+from memmap_rpc._torch_rpc.tensorpipe import Request
+
+_NOT_SENT: Any = object()
+_ScriptFunction = torch.jit.ScriptFunction
+
+
+class _Done:
+    """All of a future that `rpc_sync` uses."""
+
+    __slots__ = ("value",)
+    value: Any
+
+    def wait(self) -> Any:
+        return self.value
+
+
+def invoke_rpc(
+    to: Any,
+    func: Any,
+    rpc_type: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    rpc_timeout: float = UNSET_TIMEOUT,
+) -> Any:
+    """The common part of `rpc_sync` and `rpc_async`."""
+    blocking = rpc_type is internals.SYNC
+    is_control = id(func) in internals.CONTROL_FUNCTION_IDS
+    is_script = isinstance(async_target(func) or func, _ScriptFunction)
+    builtin, result = internals.find_builtin(func), _NOT_SENT
+    if callable(func) and not (is_control or is_script):
+        call = func, args or (), kwargs or {}
+        # A builtin's future has a static type, which TorchScript may need, and ours has none.
+        if builtin is None or blocking or operators.gains_from_python(builtin, *call[1:]):
+            if builtin is not None:
+                call = operators.run_builtin, (builtin, *call[1:]), {}
+            result = _directly(Peer.call if blocking else Peer.submit, to, call, rpc_timeout)
+    if result is _NOT_SENT:
+        stock = internals.invoke_rpc.stock
+        result = failures.naming(to, stock, to, func, rpc_type, args, kwargs, rpc_timeout)
+        if state.group is None or is_control:
+            return result
+        totals.tensorpipe_calls += 1
+        if blocking:
+            result = failures.naming(to, result.wait)
+        # A future of ours could neither have a static type nor wait for CUDA streams.
+        elif not (is_script or builtin or torch.cuda.is_initialized()):
+            theirs, result = result, CallFuture()
+            failures.forward(theirs, result, internals.worker_info(to).name)
+    if not blocking:
+        return result
+    done = _Done()
+    done.value = result
+    return done
+
+
+def _directly(send: Callable[..., Any], to: Any, call: tuple[Any, ...], timeout: float) -> Any:
+    """Make a call through the runtime, unless it needs TensorPipe."""
+    group, settings = state.group, state.settings
+    if group is None or group.closing or not settings.direct or internals.needs_agent():
+        return _NOT_SENT
+    if (member := group.member(to)) is None or (peer := member.direct) is None:
+        return _NOT_SENT
+    encoded = encode(call, DIALECT)
+    try:
+        message = pack(encoded, settings.for_arguments)
+    except CarrierNeededError:
+        return _NOT_SENT
+    totals.direct_calls += 1
+    if timeout == UNSET_TIMEOUT:
+        timeout = internals.default_timeout()
+    return send(peer, message, encoded.refs, timeout)
+
+
+def rpc_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: bool) -> Any:
+    if (member := tensorpipe.enabled_callee(to, request)) is not None:
+        return tensorpipe.call(to, member, request, timeout, is_async)
+    parts = tensorpipe.as_stock_sends(to, request, tensors)
+    return internals.rpc_function.stock(to, *parts, timeout, is_async)
+
+
+def remote_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: bool) -> Any:
+    if type(request) is Request:
+        rref = _directly(
+            Peer.remote, to.name, (request.func, request.args, request.kwargs), timeout
+        )
+        if rref is not _NOT_SENT:
+            return rref
+    if (member := tensorpipe.enabled_callee(to, request)) is not None:
+        return _torchs_rref(to, tensorpipe.remote, to, member, request, timeout, is_async)
+    parts = tensorpipe.as_stock_sends(to, request, tensors)
+    return _torchs_rref(to, internals.remote_function.stock, to, *parts, timeout, is_async)
+
+
+def rpc_builtin(to: Any, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
+    if not operators.gains_from_python(name, args, kwargs):
+        return internals.rpc_builtin.stock(to, name, timeout, *args, **kwargs)
+    request = Request(operators.run_builtin, (name, args, kwargs), {})
+    return rpc_function(to, request, [], timeout, False)
+
+
+def remote_builtin(to: Any, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
+    if not operators.gains_from_python(name, args, kwargs):
+        stock = internals.remote_builtin.stock
+        return _torchs_rref(to, stock, to, name, timeout, *args, **kwargs)
+    request = Request(operators.run_builtin, (name, args, kwargs), {})
+    return remote_function(to, request, [], timeout, False)
+
+
+def rpc_script(to: str, name: str, args: Any, kwargs: Any, timeout: float, is_async: bool) -> Any:
+    if not operators.shares_memory(args, kwargs):
+        return internals.rpc_script.stock(to, name, args, kwargs, timeout, is_async)
+    request = _script_request(name, args, kwargs, is_async)
+    return rpc_function(internals.worker_info(to), request, [], timeout, is_async)
+
+
+def remote_script(
+    to: str, name: str, timeout: float, is_async: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not operators.shares_memory(args, kwargs):
+        stock = internals.remote_script.stock
+        return _torchs_rref(to, stock, to, name, timeout, is_async, *args, **kwargs)
+    request = _script_request(name, args, kwargs, is_async)
+    return remote_function(internals.worker_info(to), request, [], timeout, is_async)
+
+
+def _torchs_rref(to: Any, start: Any, /, *args: Any, **kwargs: Any) -> Any:
+    totals.tensorpipe_calls += 1
+    # A worker that is known to be dead can fail `remote` itself, and not only `to_here`.
+    rref = failures.naming(to, start, *args, **kwargs)
+    fetching.created_here.add(rref)
+    return rref
+
+
+def _script_request(name: str, args: Any, kwargs: Any, is_async: bool) -> Request:
+    run = operators.run_async_script if is_async else operators.run_script
+    return Request(run, (name, args, kwargs), {})

@@ -1,0 +1,147 @@
+"""The runtime's refs as torch's RRefs, and how each kind is pickled for RPC."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed import rpc
+from torch.distributed.rpc.functions import async_execution
+
+from memmap_rpc._codec import Dialect, encode, pack
+from memmap_rpc._runtime import UNSET_TIMEOUT, Ref
+from memmap_rpc._torch_rpc import failures, internals
+from memmap_rpc._torch_rpc.group import state
+
+
+class RRef(Ref):
+    """What a direct `remote` returns. It has the methods of torch's PyRRef.
+
+    Where only one of torch's own will do, as for a worker on another host, it gets a *twin*: an
+    RRef of torch's to the same object.
+    """
+
+    _type: Any = None  # A future of the value's type.
+    _twin: Any = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance(x, PyRRef)`. A true subclass would crash torch."""
+        return internals.PyRRef  # type: ignore[no-any-return]
+
+    def owner(self) -> Any:
+        return self._owner.runtime.host.worker_info(self._owner.name)  # type: ignore[attr-defined]
+
+    def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        return internals.RRefProxy(self, rpc.api.rpc_sync, timeout)
+
+    def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        return internals.RRefProxy(self, rpc.api.rpc_async, timeout)
+
+    def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        return internals.RRefProxy(self, rpc.api.remote, timeout)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        self.twin().backward(dist_autograd_ctx_id, retain_graph)
+
+    def twin(self) -> Any:
+        if self._twin is None:
+            runtime = self._owner.runtime
+            encoded = encode((_make_twin, (self,), {}), DIALECT)
+            message = pack(encoded, runtime.host.for_results)
+            twin = self._owner.call(message, encoded.refs, internals.default_timeout())
+            self._twin = vars(self).setdefault("_twin", twin)
+        return self._twin
+
+    def __reduce__(self) -> Any:
+        return _reduce_twin(self) if internals.is_pickling_a_call() else super().__reduce__()
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return self.__reduce__()
+
+    def _fetch(self, timeout: float) -> Any:
+        group = state.group
+        # Torch's shutdown knows only of calls over TensorPipe, and so do its gradients.
+        if group is not None and (group.closing or internals.in_autograd_context()):
+            if group.runtime is self._owner.runtime:
+                return group.host.fetch_with_torch(self, timeout)
+        return self._owner.fetch(self, timeout)
+
+    # Torch's own code uses the rest.
+
+    def _get_type(self, timeout: float = UNSET_TIMEOUT, blocking: bool = True) -> Any:
+        future = self._type
+        if future is None and self.is_owner():
+            future = self._type = torch.futures.Future[type]()
+            future.set_result(type(self.local_value()))
+        elif future is None:
+            future = internals.type_on_user(self, timeout, False)
+            future.add_done_callback(functools.partial(_remember_type, weakref.ref(self)))
+        return future.wait() if blocking else future
+
+    def _get_future(self) -> Any:
+        return self._owner.creation_of(self)
+
+    def _serialize(self) -> Any:
+        return internals.fork_rref(self.twin())
+
+    def _pybind11_conduit_v1_(self, *args: Any) -> Any:
+        """Pybind11 asks this for the C++ object, when torch's C++ code is given a PyRRef."""
+        return self.twin()._pybind11_conduit_v1_(*args)
+
+
+def _remember_type(reference: weakref.ref[RRef], done: Any) -> None:
+    """A failure is not remembered, since it may be a timeout."""
+    with contextlib.suppress(Exception):
+        kind = done.wait()
+        if (rref := reference()) is not None:
+            future = torch.futures.Future[type]()
+            future.set_result(kind)
+            rref._type = future
+
+
+def _reduce_twin(rref: RRef) -> Any:
+    return internals.reduce_rref(rref.twin())
+
+
+def _make_twin(rref: RRef) -> Any:
+    """In the owner. A `remote` to itself makes an RRef without waiting for the value."""
+    _awaited[key := id(rref)] = rref
+    udf = internals.serialize.stock(internals.PythonUDF(_value_for_twin, (key,), {}))
+    return internals.remote_function.stock(rref.owner(), *udf, 0, True)
+
+
+_awaited: dict[int, RRef] = {}
+
+
+@async_execution  # type: ignore[untyped-decorator]
+def _value_for_twin(key: int) -> torch.futures.Future[Any]:
+    owned: Any = _awaited.pop(key)._owned
+    future = torch.futures.Future[Any]()
+    owned.when_ready(lambda: future.set_result(failures.for_torch(owned.value)))
+    return future
+
+
+def allow_as_result(value: Any) -> None:
+    """As in stock RPC, a ScriptModule can be a result, but no argument."""
+    if isinstance(value, torch.jit.ScriptModule):
+        internals.dispatch_table[type(value)] = internals.reduce_script_module
+
+
+# RRefs are set aside, because pickling one forks it, and a fork that is never delivered leaks.
+DIALECT = Dialect(
+    internals.registered_reducers, internals.dispatch_table, internals.RREF_TYPES | {RRef}
+)
+# The same, but with a payload that stock torch can load.
+STOCK_DIALECT = Dialect(
+    overrides=collections.ChainMap(
+        internals.registered_reducers,
+        {**dict.fromkeys(internals.RREF_TYPES, internals.reduce_rref), RRef: _reduce_twin},
+    ),
+    dispatch_table=internals.dispatch_table,
+    tensor_at=internals.tensor_at,
+)

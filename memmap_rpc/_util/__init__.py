@@ -1,0 +1,1 @@
+"""What every layer uses: checks of arguments, deadlines, threads and the timer."""
