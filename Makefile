@@ -5,10 +5,12 @@ VENV ?= .venv$(if $(TORCH),-$(notdir $(PYTHON))-$(TORCH))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c $(VENV)/constraints.txt
 
-.PHONY: demo test lint conformance soak peers results install-check
+.PHONY: demo test lint conformance soak sanitize peers results install-check
 
 demo: $(VENV)/installed
-	$(BIN)/memmap-rpc bench
+	@$(BIN)/memmap-rpc bench
+	@echo
+	$(BIN)/python examples/inplace.py
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest
@@ -24,6 +26,9 @@ conformance: $(VENV)/installed
 
 soak: $(VENV)/installed
 	$(BIN)/python tests/soak.py $(ARGS)
+
+sanitize: $(VENV)/installed
+	PYTHON=$(abspath $(BIN))/python tests/sanitize.sh $(ARGS)
 
 peers: $(VENV)/installed
 	$(INSTALL) -r benchmarks/requirements.txt
@@ -52,7 +57,7 @@ $(VENV)/packages: setup.cfg constraints.txt
 	$(INSTALL) -e '.[dev]'
 	touch $@ $(VENV)/installed
 
-# Compiles the core again once it has changed.
+# Pip has compiled the core in place. This does so again once a source is newer.
 $(VENV)/installed: $(wildcard memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd) | $(VENV)/packages
-	[ $@ -nt $(firstword $(shell ls -t $^)) ] || $(BIN)/python setup.py --quiet build_ext --inplace
-	touch $@
+	@if [ -n "$$(find $^ -newer $@)" ]; then $(BIN)/python setup.py --quiet build_ext --inplace; fi
+	@touch $@

@@ -11,14 +11,14 @@ HERE = Path(__file__).parent
 MIB, DIRECT = 1 << 20, "memmap_rpc direct"
 # A label, and the file, case, work, size and contender of its result.
 BARS = [
-    ("Change a row of 400 MB, rpc_sync", "inplace", "inplace", "rpc_sync", 400_000_000, DIRECT),
-    ("The same, remote().to_here()", "inplace", "inplace", "remote", 400_000_000, "memmap_rpc"),
+    ("Change a row of 400 MB, remote", "inplace", "inplace", "remote", 400_000_000, DIRECT),
+    ("The same, rpc_sync", "inplace", "inplace", "rpc_sync", 400_000_000, DIRECT),
     ("Read a reused 64 MiB argument", "rpc", "send", "reused", 64 * MIB, DIRECT),
     ("Read a fresh 64 MiB argument", "rpc", "send", "fresh", 64 * MIB, DIRECT),
     ("Read a 64 MiB result", "rpc", "echo", "result", 64 * MIB, DIRECT),
     ("Read a 1 MiB result", "rpc", "echo", "result", MIB, DIRECT),
     ("Empty rpc_sync", "rpc", "call", "rpc_sync", 0, DIRECT),
-    ("Empty remote().to_here()", "rpc", "call", "remote", 0, "memmap_rpc"),
+    ("Empty remote().to_here()", "rpc", "call", "remote", 0, DIRECT),
     ("parallelize, mean of 64 MiB", "layers", "parallel", "mean", 64 * MIB, DIRECT),
     ("all_reduce of 4 KiB", "layers", "collectives", "all_reduce", 4096, "memmap"),
     ("all_reduce of 64 MiB", "layers", "collectives", "all_reduce", 64 * MIB, "memmap"),
@@ -41,8 +41,8 @@ def main():
         axes.text(max(gain, 1) * 1.1, height, text, va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
-    axes.set_xlim(0.5, 2e5)
-    axes.set_xticks([1, 10, 100, 1000], ["1x", "10x", "100x", "1,000x"])
+    axes.set_xlim(0.5, 2e6)
+    axes.set_xticks([1, 10, 100, 1000, 10_000], ["1x", "10x", "100x", "1,000x", "10,000x"])
     axes.minorticks_off()
     axes.set_yticks(range(len(BARS)), [bar[0] for bar in BARS])
     axes.invert_yaxis()

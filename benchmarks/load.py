@@ -20,7 +20,7 @@ from memmap_rpc._bench.cases import checksum, expected_checksum, pattern
 from memmap_rpc._bench.timing import Step, measure
 from memmap_rpc.collectives import BrokenWorldException, WorldManager
 
-CALLERS = 4
+CALLERS = 5
 kept = []
 
 
@@ -35,7 +35,7 @@ def call_for(seconds):
 
 def calls_per_second():
     calls = [rpc.rpc_async(rank, call_for, (2,)) for rank in range(1, CALLERS + 1)]
-    return sum(torch.futures.wait_all(calls))
+    return torch.futures.wait_all(calls)
 
 
 def many_callers(rank):
@@ -47,11 +47,13 @@ def many_callers(rank):
     for worker in workers:
         worker.cpu_percent()
     time.sleep(10)
-    print(f"Idle: the busiest worker uses {max(w.cpu_percent() for w in workers):.1f}% of a core")
+    busy = sum(worker.cpu_percent() for worker in workers)
+    print(f"Idle: {len(workers)} workers use {busy:.1f}% of a core together")
     for other in range(CALLERS, -1, -1):
         rpc.rpc_sync(other, memmap_rpc.disable)
     stock = calls_per_second()
-    print(f"{CALLERS} callers: {ours:,.0f} calls/s, against {stock:,.0f} on stock (uv)")
+    for what, of in ((f"{CALLERS} callers", sum), ("The slowest of them", min)):
+        print(f"{what}: {of(ours):,.0f} calls/s, against {of(stock):,.0f} on stock (uv)")
 
 
 def keep(tensor):

@@ -52,7 +52,7 @@ def over_memmap_rpc(value):
 
 
 @contextlib.contextmanager
-def ray_actor():
+def ray_reader():
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_ZERO_COPY_TORCH_TENSORS="1")
     import ray
 
@@ -67,8 +67,7 @@ def ray_actor():
 
     ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
     try:
-        reader = Reader.remote()
-        yield lambda value: ray.get(reader.read.remote(value)), ray.put
+        yield Reader.remote()
     finally:
         ray.shutdown()
 
@@ -105,8 +104,12 @@ def compare(rank, seconds):
     with (
         server(serve_pipe, *mp.Pipe()) as pipe,
         server(serve_socket, *sockets) as sock,
-        ray_actor() as (over_ray, put),
+        ray_reader() as reader,
     ):
+        from ray import get, put
+
+        def over_ray(value):
+            return get(reader.read.remote(value))
 
         def over_pipe(value):
             pipe.send(value)

@@ -179,8 +179,9 @@ def via_remote(to, func, *args, **kwargs):
 def via_later_fetch(to, func, *args, **kwargs):
     """Fetches a value that is there already."""
     rref = rpc.remote(to, func, args, kwargs)
-    with contextlib.suppress(Exception):  # A failure is for `to_here` to report.
-        rref._get_future().wait()
+    if type(rref) is not rpc.PyRRef:  # Torch's future would never end if the owner died.
+        with contextlib.suppress(RuntimeError):
+            rref._get_future().wait()
     return rref.to_here(timeout=DEADLINE)
 
 

@@ -164,8 +164,9 @@ def interrupt(pid):
 @fragile_world(routes=["direct"])
 def test_ctrl_c_ends_a_wait_and_the_next_call_works():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        via_sync(1, interrupt, os.getpid())
+    for call in (via_sync, via_async, via_remote):
+        with pytest.raises(KeyboardInterrupt):
+            call(1, interrupt, os.getpid())
     via_sync(1, open_gate)
     assert via_sync(1, identity, 1) == 1
 

@@ -3,9 +3,11 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from harness import (
     add_one,
     die,
     eventually,
+    fragile_world,
     free_port,
     join,
     large,
@@ -26,11 +29,14 @@ from harness import (
     torchrun,
     via_async,
     via_sync,
+    world,
 )
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc._launch import environment, rendezvous_file
+from memmap_rpc._launch import environment, join_locally, rendezvous_file
+from memmap_rpc._torch_rpc import internals
+from memmap_rpc._torch_rpc.group import state
 from memmap_rpc.errors import MemmapRpcError, PeerError, UnsupportedError
 
 
@@ -312,3 +318,96 @@ def enable_on_an_old_torch():
 def test_enable_changes_torch_only_as_it_should(scenario):
     with processes() as start:
         succeed(start(scenario))
+
+
+def hooks_in_place():
+    hooks = [hook for hook in vars(internals).values() if isinstance(hook, internals.Hook)]
+    return {hook.path: getattr(hook._owner, hook._name) != hook.stock for hook in hooks}
+
+
+@world(routes=["direct"])
+def test_manual_lists_every_hook_and_says_which_outlast_disable():
+    manual = (EXAMPLES.parent / "docs/design.md").read_text()
+    listed = re.findall(r"^\| `([\w.]+)` \| (`disable`|`shutdown`) \|", manual, re.MULTILINE)
+    assert all(hooks_in_place().values())
+    memmap_rpc.disable()
+    assert {
+        path.removeprefix("torch.").removeprefix("distributed.rpc."): "`shutdown`"
+        if stays
+        else "`disable`"
+        for path, stays in hooks_in_place().items()
+    } == dict(listed)
+
+
+def leave_no_hook(rank):
+    memmap_rpc.disable()
+    rpc.shutdown()
+    return any(hooks_in_place().values())
+
+
+def test_no_hook_outlasts_disable_and_shutdown():
+    assert memmap_rpc.spawn(leave_no_hook, 1, timeout=DEADLINE) == [False]
+
+
+def polling_threads(rendezvous, transports, expected):
+    memmap_rpc.enable()
+    join_locally("worker0", 0, 1, f"file:///proc/self/fd/{rendezvous}", transports)
+    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    assert any("TP_SHM" in name for name in names) == expected
+    rpc.shutdown()
+
+
+@pytest.mark.parametrize(("transports", "polls"), [(None, False), (["shm", "uv"], True)])
+def test_tensorpipe_polls_only_if_the_user_names_a_transport_that_does(transports, polls):
+    with rendezvous_file() as rendezvous, processes() as start:
+        succeed(start(polling_threads, rendezvous, transports, polls))
+
+
+class BrokenStore:
+    def check(self, keys):
+        raise RuntimeError("Connection reset by peer")
+
+
+def stay_stock():
+    pass
+
+
+@fragile_world(setups={1: stay_stock}, routes=["direct"])
+def test_error_from_the_store_does_not_mark_a_near_worker_as_far_for_good():
+    store, state.group._store = state.group._store, BrokenStore()
+    assert state.group.member(1).peer is None
+    state.group._store = store
+    stock_rpc = internals.invoke_rpc.stock
+    memmap_rpc.disable()
+    stock_rpc(1, memmap_rpc.enable, internals.SYNC).wait()
+    memmap_rpc.enable()
+    check_sharing_with(1)
+
+
+EXIT_DURING_CALLS = """
+import sys, threading, time, memmap_rpc, torch
+from torch.distributed import rpc
+from memmap_rpc._launch import join_locally
+
+def work(tensor):
+    return tensor @ tensor
+
+def keep_calling():
+    try:
+        while True:
+            rpc.rpc_async(0, work, (torch.ones(50, 50),))
+            rpc.remote(0, time.sleep, (0.001,)).to_here()
+    except memmap_rpc.errors.ClosedError:
+        pass
+
+memmap_rpc.enable()
+join_locally("only", 0, 1, f"file://{sys.argv[1]}", None)
+kept = rpc.remote(0, time.sleep, (1000,)), rpc.rpc_async(0, time.sleep, (1000,))
+threading.Thread(target=keep_calling, daemon=True).start()
+time.sleep(0.3)
+print("exits")
+"""
+
+
+def test_interpreter_exits_during_calls(tmp_path):
+    assert python("-c", EXIT_DURING_CALLS, tmp_path / "rendezvous") == "exits\n"

@@ -68,12 +68,13 @@ class Work(NamedTuple):
 
 def works(plan: Plan) -> Iterator[Work]:
     for case in plan.cases:
-        if case == "call":
+        if case == "summary":
+            yield from _summary()
+        elif case == "call":
             yield from _calls()
         elif case == "inplace":
             for size in plan.sizes or (4 * _REFERENCE_SIDE**2,):
-                remote = functools.partial(_inplace, size, _remote)
-                yield Work(case, "remote", size, remote, (STOCK, NAMED, HANDLES))
+                yield Work(case, "remote", size, functools.partial(_inplace, size, _remote))
                 yield Work(case, "rpc_sync", size, functools.partial(_inplace, size, rpc.rpc_sync))
         elif case == "send":
             for size in plan.sizes or _SIZES:
@@ -107,6 +108,19 @@ def _remote(to: int, func: Any, args: Any = ()) -> Any:
     return rpc.remote(to, func, args).to_here()
 
 
+def _summary() -> Iterator[Work]:
+    for case, name, size, label in (
+        ("inplace", "remote", None, "Reference program: change a row of 400 MB"),
+        ("send", "reused", 64 << 20, "Read a reused 64 MiB argument"),
+        ("call", "tensor", None, "Send a 256 B tensor"),
+        ("call", "remote", None, "Empty remote().to_here()"),
+        ("call", "rpc_sync", None, "Empty rpc_sync()"),
+    ):
+        plan = Plan((case,), None if size is None else (size,))
+        [work] = (work for work in works(plan) if work.name == name)
+        yield work._replace(case="summary", name=label, contenders=(STOCK, DIRECT))
+
+
 def _calls() -> Iterator[Work]:
     def work(name: str, size: int, build: Callable[[Scene], Step]) -> Work:
         return Work("call", name, size, build, (STOCK, HANDLES, DIRECT))
@@ -117,7 +131,9 @@ def _calls() -> Iterator[Work]:
     yield work("rpc_sync", 0, empty(rpc.rpc_sync))
     yield work("rpc_async", 0, empty(lambda *call: rpc.rpc_async(*call).wait()))
     yield work(f"{_IN_FLIGHT} in flight", 0, _in_flight)
-    yield Work("call", "remote", 0, empty(_remote), (STOCK, HANDLES))
+    yield work("remote", 0, empty(_remote))
+    yield work("method of an RRef", 0, _method)
+    yield work("RRef as an argument", 0, _rref_argument)
     yield work("tensor", 256, lambda scene: _untouched(scene, pattern(256)))
     yield work("shared tensor", 1 << 20, lambda s: _untouched(s, s.shared(pattern(1 << 20))))
     leaves = {f"layer{i}": pattern(256) + i for i in range(_MANY)}
@@ -128,6 +144,25 @@ def _calls() -> Iterator[Work]:
 
 def _same(number: int) -> int:
     return number
+
+
+class _Echo:
+    def same(self, number: int) -> int:
+        return number
+
+
+def _method(scene: Scene) -> Step:
+    rrefs = {callee: rpc.remote(callee, _Echo) for callee in scene.callees}
+    return Step(lambda n, _: rrefs[scene.callee(n)].rpc_sync().same(n), lambda n: n)
+
+
+def _owner_of(rref: Any) -> str:
+    return str(rref.owner_name())
+
+
+def _rref_argument(scene: Scene) -> Step:
+    rref, name = rpc.RRef(pattern(256)), rpc.get_worker_info().name
+    return Step(lambda n, _: rpc.rpc_sync(scene.callee(n), _owner_of, (rref,)), lambda _: name)
 
 
 def _count(value: Any) -> int:

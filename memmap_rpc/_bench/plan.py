@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 CASES = {
+    "summary": "the main figures, in a short table",
     "call": "the cost of a call itself",
     "inplace": "a worker changes one row of a tensor that it keeps, and returns the tensor",
     "send": "the callee reads all of an argument",
@@ -15,7 +16,7 @@ CASES = {
     "collectives": "all_reduce and all_gather",
 }
 DEFAULT_CASES = ("call", "inplace", "send", "echo")
-RPC_CASES = (*DEFAULT_CASES, "parallel")
+RPC_CASES = ("summary", *DEFAULT_CASES, "parallel")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,7 +42,33 @@ def machine() -> Machine:
 
 
 def print_table(host: Machine, rows: list[Row]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    if summary := [row for row in rows if row.case == "summary"]:
+        console.print(_summary_table(summary), "")
+    if details := [row for row in rows if row.case != "summary"]:
+        console.print(_full_table(details))
+    versions = ", ".join(f"{name} {host[name]}" for name in list(host)[:5])
+    console.print(f"{versions}\n{host['cores']} cores ({host['cpu']}), load {host['load']}")
+
+
+def _new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+
+
+def _summary_table(rows: list[Row]) -> Table:
+    table = _new_table()
+    table.add_column("median time of a call")
+    for heading in ("stock RPC", "memmap_rpc", "speed-up"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for stock, ours in zip(rows[::2], rows[1::2], strict=True):
+        table.add_row(stock.work, duration(stock.median), duration(ours.median), _speedup(ours))
+    return table
+
+
+def _full_table(rows: list[Row]) -> Table:
+    table = _new_table()
     table.add_column("work")
     table.add_column("with", no_wrap=True)
     for heading in ("first", "median", "p99", "speed-up", "memory or rate"):
@@ -52,12 +78,7 @@ def print_table(host: Machine, rows: list[Row]) -> None:
         for row, label in itertools.zip_longest([baseline, *others], title(baseline).split(": ")):
             table.add_row(label, *(_cells(row, is_baseline=row is baseline) if row else ()))
         table.add_section()
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 120
-    versions = ", ".join(f"{name} {host[name]}" for name in list(host)[:5])
-    console.print(f"{versions}\n{host['cores']} cores ({host['cpu']}), load {host['load']}\n")
-    console.print(table)
+    return table
 
 
 def as_json(host: Machine, rows: list[Row]) -> str:
@@ -81,17 +102,17 @@ def ratio(speedup: float) -> str:
     return f"{speedup:,.0f}x" if speedup >= 100 else f"{speedup:.{1 if speedup >= 2 else 2}f}x"
 
 
+def _speedup(row: Row) -> Text:
+    if round(row.speedup, 2) < 1:
+        return Text(f"loss {ratio(row.speedup)}", "bold red")
+    return Text(ratio(row.speedup), "bold green")
+
+
 def _cells(row: Row, *, is_baseline: bool) -> list[str | Text]:
-    if is_baseline:
-        speedup = Text("")
-    elif round(row.speedup, 2) < 1:
-        speedup = Text(f"loss {ratio(row.speedup)}", "bold red")
-    else:
-        speedup = Text(ratio(row.speedup), "bold green")
     return [
         f"{row.contender} ({row.detail})" if row.detail else row.contender,
         *map(duration, (row.first, row.median, row.p99)),
-        speedup,
+        "" if is_baseline else _speedup(row),
         _amount(row),
     ]
 

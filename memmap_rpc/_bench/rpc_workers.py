@@ -25,11 +25,9 @@ from memmap_rpc._bench.plan import Plan, Row
 from memmap_rpc._launch import Report, join_locally, launch, leave_store, rendezvous_file
 from memmap_rpc.errors import MemmapRpcError
 
-# The default transports spin on a core, so they cannot run beside the others.
-_GROUPS: dict[str, tuple[list[str] | None, tuple[str, ...]]] = {
-    "default": (None, (STOCK, NAMED, HANDLES)),
-    "uv": (["uv"], (STOCK, NAMED, HANDLES, DIRECT, ALONE)),
-}
+# Stock RPC's default transports spin on a core, so they cannot run beside the others. Both groups
+# start with the default options, but the second does so under `enable`, which chooses uv.
+_GROUPS = {"default": (STOCK, NAMED, HANDLES), "uv": (STOCK, NAMED, HANDLES, DIRECT, ALONE)}
 _WEIGHED_FROM = 16 << 20  # Below this, a process's own noise hides what a tensor takes.
 _MEETING_SECONDS = 300
 
@@ -72,14 +70,16 @@ def _take_part(
     port: int,
 ) -> None:
     torch.set_num_threads(1)
-    transports, contenders = _GROUPS[label]
-    if transports is None and plan.seconds <= Plan.seconds:  # A quick look favours only stock.
+    contenders: tuple[str, ...] = _GROUPS[label]
+    if label == "uv":
+        memmap_rpc.enable()
+    elif plan.seconds <= Plan.seconds:  # A quick look favours only stock.
         contenders = (STOCK,)
     url, store = f"file:///proc/self/fd/{meeting}", None
     if own_rank is not None:
         rank, url = own_rank, f"tcp://127.0.0.1:{port}"
         store = _meet(rank, plan.world_size, port)
-    join_locally(f"worker{rank}", rank, plan.world_size, url, transports)
+    join_locally(f"worker{rank}", rank, plan.world_size, url, None)
     rows: list[Row] = []
     if rank == 0:
         todo = [(w, c) for w in cases.works(plan) for c in w.contenders if c in contenders]
@@ -117,7 +117,7 @@ def _await_group() -> None:
 
 
 def _measure(work: Work, scene: Scene, transports: str) -> Row:
-    weighed = work.size >= _WEIGHED_FROM
+    weighed = work.size >= _WEIGHED_FROM and work.case != "summary"
     _everywhere(scene, _switch, scene.contender)
     before = sum(_everywhere(scene, _weigh, True)) if weighed else 0
     step = work.build(scene)

@@ -63,6 +63,8 @@ def parse(argv: list[str]) -> tuple[Plan, argparse.Namespace]:
     for size in given.sizes or ():
         if size * (_COPIES_AT_PEAK + given.world_size - 2) > available:
             raise UsageError(f"--sizes: {size} bytes is too much, with {available} available")
+    if not (cases or given.sizes or given.json or given.csv or given.plot):
+        cases = ["summary"]
     plan = Plan(
         cases=tuple(dict.fromkeys(cases or DEFAULT_CASES)),
         sizes=given.sizes,
@@ -77,7 +79,8 @@ def parse(argv: list[str]) -> tuple[Plan, argparse.Namespace]:
 def _parser() -> options.Parser:
     parser = options.Parser("bench", "Compare memmap_rpc with stock torch, in one run.")
     described = "; ".join(f"{name}: {what}" for name, what in CASES.items())
-    parser.add_argument("case", nargs="*", help=f"{described} (default: {' '.join(DEFAULT_CASES)})")
+    default = f"summary or, with --sizes, --json, --csv or --plot, {' '.join(DEFAULT_CASES)}"
+    parser.add_argument("case", nargs="*", help=f"{described} (default: {default})")
     parser.add_argument(
         "--config",
         is_config_file=True,

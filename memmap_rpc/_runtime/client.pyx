@@ -252,8 +252,7 @@ cdef class Client:
             if not call.done:
                 PyErr_CheckSignals()
                 if now() >= call.deadline:
-                    self.drain()
-                    self.give_up(call)
+                    self.expire()
 
     cdef lead(self, Call call, bint spins):
         """Read replies during a spin, or else after one sleep."""

@@ -198,6 +198,8 @@ cdef class LeaderFollowers:
     cdef run(self, Job job):
         self.free -= 1
         self.busy += 1
+        if not (self.free or self.is_closed):  # Others took jobs while this thread read its own.
+            self.recruit()
         try:
             job.function(*job.args)
         except BaseException:
@@ -215,7 +217,7 @@ cdef class LeaderFollowers:
         """None means that this thread is to end."""
         while self.poller.get() >= 0:  # In a forked child, it is not.
             if self.free < STANDING and not self.is_closed:
-                self.recruit()
+                self.recruit()  # Before a job is taken, so that the new thread cannot overtake it.
             if self.ready:
                 return self.ready.popleft()
             if self.is_closed:

@@ -34,12 +34,13 @@ def named(error: Exception, callee: str) -> BrokenError:
 
 
 def naming(to: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that deals with the worker `to` over TensorPipe."""
+    """Call a function that deals over TensorPipe with `to`, a worker or an RRef of its."""
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
         if is_lost_connection(error):
-            raise named(error, internals.worker_info(to).name) from None
+            name = to.owner_name() if hasattr(to, "owner_name") else internals.worker_info(to).name
+            raise named(error, name) from None
         raise
 
 

@@ -19,6 +19,8 @@ from memmap_rpc._torch_rpc.group import state
 
 # Torch's RRefs that `remote` returned here. Only those have a future of their creation.
 created_here: weakref.WeakSet[Any] = weakref.WeakSet()
+# Those of builtins and ScriptFunctions that were given nothing shared. Torch can fetch these.
+unshared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Fetched(NamedTuple):
@@ -30,7 +32,7 @@ class _Fetched(NamedTuple):
 def to_here(rref: Any, timeout: float = UNSET_TIMEOUT) -> Any:
     """The hook on torch's RRefs."""
     if _needs_torch(rref):
-        value = failures.naming(rref.owner_name(), internals.to_here.stock, rref, timeout)
+        value = failures.naming(rref, internals.to_here.stock, rref, timeout)
         return value.value if type(value) is ByValue else value
     return fetch(rref, timeout)
 
@@ -70,7 +72,9 @@ def raised(value: Any) -> Any:
 
 
 def _needs_torch(rref: Any) -> bool:
-    if state.group is None or rref.is_owner() or state.group.member(rref.owner_name()) is None:
+    if state.group is None or rref.is_owner() or rref in unshared:
+        return True
+    if state.group.member(rref.owner_name()) is None:
         return True
     if internals.is_customized() and not _holds_tensors(rref):
         return True

@@ -51,6 +51,10 @@ def gains_from_python(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     )
 
 
+def has_rref(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return any(isinstance(leaf, internals.PyRRef) for leaf in _leaves((args, kwargs)))
+
+
 def _entry(tensor: torch.Tensor) -> Entry:
     parameter = tensor if isinstance(tensor, torch.nn.Parameter) else None
     return Entry(tensor, of=parameter)

@@ -115,8 +115,7 @@ def rpc_builtin(to: Any, name: str, timeout: float, /, *args: Any, **kwargs: Any
 
 def remote_builtin(to: Any, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
     if not operators.gains_from_python(name, args, kwargs):
-        stock = internals.remote_builtin.stock
-        return _torchs_rref(to, stock, to, name, timeout, *args, **kwargs)
+        return _typed_rref(internals.remote_builtin, to, name, timeout, *args, **kwargs)
     request = Request(operators.run_builtin, (name, args, kwargs), {})
     return remote_function(to, request, [], timeout, False)
 
@@ -132,8 +131,7 @@ def remote_script(
     to: str, name: str, timeout: float, is_async: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     if not operators.shares_memory(args, kwargs):
-        stock = internals.remote_script.stock
-        return _torchs_rref(to, stock, to, name, timeout, is_async, *args, **kwargs)
+        return _typed_rref(internals.remote_script, to, name, timeout, is_async, *args, **kwargs)
     request = _script_request(name, args, kwargs, is_async)
     return remote_function(internals.worker_info(to), request, [], timeout, is_async)
 
@@ -143,6 +141,13 @@ def _torchs_rref(to: Any, start: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A worker that is known to be dead can fail `remote` itself, and not only `to_here`.
     rref = failures.naming(to, start, *args, **kwargs)
     fetching.created_here.add(rref)
+    return rref
+
+
+def _typed_rref(hook: internals.Hook, to: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rref = _torchs_rref(to, hook.stock, to, *args, **kwargs)
+    if not operators.has_rref(args, kwargs):
+        fetching.unshared.add(rref)
     return rref
 
 

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.backend import ProcessGroup
-from memmap_rpc.errors import PeerError
+from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
@@ -32,6 +32,14 @@ class BrokenWorldException(PeerError):
 
     def __str__(self) -> str:
         return f"The world {self.args[0]!r} is broken: {self.args[1]}"
+
+
+class WorldLostError(BrokenWorldException, BrokenError):
+    """The world broke while this process still wanted it."""
+
+
+class WorldRemovedError(BrokenWorldException, ClosedError):
+    """This process removed the world."""
 
 
 class World:
@@ -181,7 +189,8 @@ class Communicator:
                 raise
             future.result()
         except world.failures as error:
-            raise BrokenWorldException(world_name, f"{world.failure or error}.") from None
+            kind = WorldLostError if self._worlds.get(world_name) is world else WorldRemovedError
+            raise kind(world_name, f"{world.failure or error}.") from None
 
 
 async def until_done(future: concurrent.futures.Future[Any]) -> None:

@@ -147,6 +147,7 @@ class Group:
 
     def _close(self) -> None:
         mesh = self.mesh
+        mesh.is_closed = True
         if self._queued or self._turn.locked():
             mesh.fail(f"{mesh.name(mesh.rank)} closed it during a collective")
         mesh.close(_GOODBYE_SECONDS if mesh.failure is None else _BROKEN_GOODBYE_SECONDS)

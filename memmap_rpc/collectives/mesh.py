@@ -19,7 +19,7 @@ import torch
 from memmap_rpc import _net as net
 from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.wires import Frame, Note, Wire
-from memmap_rpc.errors import MemmapRpcError, PeerError
+from memmap_rpc.errors import BrokenError, MemmapRpcError, PeerError
 
 _GOODBYE, _FAILURE = "goodbye", "failure"
 Handler = Callable[[int, Note, torch.Tensor | None], None]
@@ -34,6 +34,7 @@ class Mesh:
         self.rank, self.size, self.wires, self.timeout = rank, len(labels), wires, timeout
         self.labels = labels  # What users call each rank: its number in the default group.
         self.failure: str | None = None
+        self.is_closed = False  # By this rank.
         self.left: set[int] = set()
         self.is_working = False  # Whether this rank is inside a collective.
         # A channel without a handler keeps its frames for `take`. Handlers run on wires' threads.
@@ -75,9 +76,10 @@ class Mesh:
 
     def check(self, needed: Iterable[int] = ()) -> None:
         if self.failure is not None:
-            raise PeerError(f"The group is broken: {self.failure}.")
+            kind = net.CutOffError if self.is_closed else BrokenError
+            raise kind(f"The group is broken: {self.failure}.")
         if gone := self.left.intersection(needed):
-            raise PeerError(f"{self.name(*sorted(gone))} left the group")
+            raise BrokenError(f"{self.name(*sorted(gone))} left the group")
 
     def fail(self, reason: str) -> None:
         """Break the group, for every rank. Only the first reason counts."""

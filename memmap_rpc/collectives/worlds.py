@@ -20,10 +20,10 @@ from memmap_rpc._util import checks
 from memmap_rpc.collectives import stores
 from memmap_rpc.collectives.backend import ProcessGroup
 from memmap_rpc.collectives.communicator import (
-    BrokenWorldException,
     Communicator,
     MemmapWorld,
     World,
+    WorldRemovedError,
     in_thread,
     until_done,
 )
@@ -95,7 +95,7 @@ class WorldManager:
         try:
             await until_done(joined)
             if give_up.is_set():
-                raise BrokenWorldException(world_name, "it was removed while it formed.")
+                raise WorldRemovedError(world_name, "it was removed while it formed.")
             self._worlds[world_name] = joined.result()
         except BaseException:
             give_up.set()

@@ -13,10 +13,9 @@ import torch
 from memmap_rpc import _net as net
 from memmap_rpc._memory import Region, pool
 from memmap_rpc._util import checks
-from memmap_rpc.errors import Stopped
 from memmap_rpc.replay import checkpoint, files, holder, sampling, updates
 from memmap_rpc.replay.layout import Description, Layout
-from memmap_rpc.replay.ring import NEXT, OLDEST, RESERVED, SAMPLED, STOPPED, Ring
+from memmap_rpc.replay.ring import NEXT, OLDEST, RESERVED, SAMPLED, STOPPED, BufferClosedError, Ring
 from memmap_rpc.replay.schema import Schema
 
 if TYPE_CHECKING:
@@ -227,7 +226,7 @@ class ReplayBuffer:
 
         def __getattr__(self, name: str) -> Any:
             if name == "_ring":
-                raise Stopped("The replay buffer was closed.")
+                raise BufferClosedError("The replay buffer was closed.")
             raise AttributeError(f"'ReplayBuffer' object has no attribute {name!r}")
 
     def _hold(self, ring: Ring, name: str | None, *, is_new: bool) -> ReplayBuffer:

@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from memmap_rpc._memory import Futex, Mutex, Region, libc
-from memmap_rpc.errors import FormatError, Stopped
+from memmap_rpc.errors import ClosedError, FormatError, Stopped
 from memmap_rpc.replay.layout import COUNTERS_AT, SIGNAL_AT, Layout
 from memmap_rpc.replay.priorities import SumTree
 from memmap_rpc.replay.schema import Array
@@ -48,6 +48,10 @@ _LOCK_SECONDS = 1.0
 class _Blocked(NamedTuple):
     reason: str
     seen: int
+
+
+class BufferClosedError(Stopped, ClosedError):
+    """This holder closed the buffer, as opposed to some holder having stopped it."""
 
 
 class Ring:
@@ -115,9 +119,9 @@ class Ring:
             if obstacle is not None:
                 seen = self._signal.read()  # First, since `close` and `stop` can come at any time.
                 if counters[STOPPED] or self._closed:
-                    raise Stopped(
-                        f"The replay buffer was {'closed' if self._closed else 'stopped'}."
-                    )
+                    if self._closed:
+                        raise BufferClosedError("The replay buffer was closed.")
+                    raise Stopped("The replay buffer was stopped.")
                 if (reason := obstacle()) is not None:
                     counters[WAITING] = 1
                     return _Blocked(reason, seen)

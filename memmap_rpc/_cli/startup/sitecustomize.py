@@ -38,6 +38,9 @@ def _load(execute: Any, module: Any) -> None:
         return stock(*args, **kwargs)
 
     module.init_rpc = init_rpc
+    options = module.TensorPipeRpcBackendOptions
+    # Options are made before `init_rpc`, and so before `enable` could choose their transport.
+    options.__init__ = functools.partialmethod(options.__init__, _transports=["uv"])
 
 
 def _run_the_hidden_sitecustomize() -> None:

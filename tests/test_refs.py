@@ -1,0 +1,322 @@
+"""No value is freed while a worker holds a ref to it, and none outlives its last holder."""
+
+import contextlib
+import random
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed.autograd as dist_autograd
+from harness import (
+    CALLS,
+    DEADLINE,
+    die,
+    drop_kept,
+    eventually,
+    fragile_world,
+    identity,
+    keep,
+    kept,
+    kill,
+    via_sync,
+    world,
+)
+from runtimes import WAYS, call, here, remote, runtime, submit, workers
+from torch.distributed import rpc
+
+import memmap_rpc
+from memmap_rpc._runtime import lending
+from memmap_rpc.errors import BrokenError
+
+held = {}  # Refs, by the label of their value.
+alive = weakref.WeakValueDictionary()
+
+
+class Value:
+    def __init__(self, label=0, seconds=0):
+        time.sleep(seconds)
+        self.label, alive[label] = label, self
+
+
+def labels_alive():
+    return set(alive)
+
+
+def peer_at(place):
+    return here["runtime"].peer(*place)
+
+
+def create(label, owner, seconds):
+    held[label] = remote(peer_at(owner), Value, label, seconds)
+
+
+def own(label):
+    held[label] = here["runtime"].own(Value(label))
+
+
+def hold(label, ref):
+    held[label] = ref
+
+
+def give(label, to, way):
+    WAYS[way](peer_at(to), hold, label, held[label])
+
+
+def give_and_drop(label, to):
+    """The giver lets go before the receiver has so much as read the message."""
+    future = submit(peer_at(to), hold, label, held.pop(label))
+    future.wait()
+
+
+def take(label, source, way):
+    held[label] = WAYS[way](peer_at(source), held_ref, label)
+
+
+def held_ref(label, seconds=0):
+    ref = held[label]
+    time.sleep(seconds)
+    return ref
+
+
+def ask_and_time_out(label, source, way):
+    with contextlib.suppress(RuntimeError):
+        WAYS[way](peer_at(source), held_ref, label, 0.02, timeout=0.001)
+
+
+class CannotLoad:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def give_in_vain(label, to):
+    with pytest.raises(RuntimeError, match="not a number"):
+        call(peer_at(to), hold, CannotLoad(), held[label])
+
+
+def pass_around(label, others):
+    """Keeps refs in flight, for a kill to land among."""
+    while True:
+        for to in others:
+            with contextlib.suppress(RuntimeError):
+                call(peer_at(to), type, held[label])
+
+
+def drop(label):
+    del held[label]
+
+
+def fetch_all():
+    found = {}
+    for label, ref in list(held.items()):
+        with contextlib.suppress(BrokenError):
+            found[label] = ref.to_here(10).label
+    return found
+
+
+def table_size():
+    return len(here["runtime"].table)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_refs_are_forwarded_dropped_timed_out_and_killed_in_random_order(seed):
+    rng, owners, holders, running = random.Random(seed), {}, {}, {}
+    with runtime("driver") as driver, workers(driver) as start:
+
+        def place(peer):
+            return peer.address, peer.name
+
+        def check():
+            for peer in running:
+                mine = {label for label in owners if peer in holders[label]}
+                assert call(peer, fetch_all) == {k: k for k in mine if owners[k] in running}
+                owned = {label for label in owners if owners[label] is peer and holders[label]}
+                eventually(lambda peer=peer, owned=owned: call(peer, labels_alive) == owned)
+
+        for step in range(400):
+            while len(running) < 4:
+                process, peer = start(f"worker{step}.{len(running)}")
+                running[peer] = process
+            one, other, way = *rng.choices(list(running), k=2), rng.randrange(len(WAYS))
+            label = rng.choice([k for k in holders if one in holders[k]] or [None])
+            [what] = rng.choices(range(9), (4, 2, 5, 5, 4, 2, 1, 6, 0.5))
+            if what == 0:
+                call(one, create, step, place(other), rng.choice((0, 0, 0.005)))
+                owners[step], holders[step] = other, {one}
+            elif what == 1:
+                call(one, own, step)
+                owners[step], holders[step] = one, {one}
+            elif label is None:
+                continue
+            elif what == 2:
+                call(one, give, label, place(other), way)
+                holders[label].add(other)
+            elif what == 3:
+                call(one, give_and_drop, label, place(other))
+                holders[label] = holders[label] - {one} | {other}
+            elif what == 4:
+                call(other, take, label, place(one), way)
+                holders[label].add(other)
+            elif what == 5:
+                call(other, ask_and_time_out, label, place(one), way)
+            elif what == 6:
+                call(one, give_in_vain, label, place(other))
+            elif what == 7:
+                call(one, drop, label)
+                holders[label].remove(one)
+            else:
+                submit(one, pass_around, label, list(map(place, running)))
+                time.sleep(rng.uniform(0.001, 0.01))
+                running.pop(one).kill()
+                for each in holders.values():
+                    each.discard(one)
+            if step % 50 == 49:
+                check()
+        for label, each in holders.items():
+            while each:
+                call(each.pop(), drop, label)
+        check()
+        eventually(lambda: not any(call(peer, table_size) for peer in running))
+
+
+def die_after_telling_the_owner(label, to):
+    lending.lend([held[label]], peer_at(to), time.monotonic() + DEADLINE)
+    die()
+
+
+def test_gift_that_a_dead_worker_never_delivered_is_released():
+    with runtime("driver") as driver, workers(driver) as start:
+        owner, giver, receiver = (start(name)[1] for name in ("owner", "giver", "receiver"))
+        for label in ("lost", "delivered"):
+            call(giver, create, label, (owner.address, "owner"), 0)
+        call(giver, give, "delivered", (receiver.address, "receiver"), 0)
+        with pytest.raises(BrokenError):
+            call(giver, die_after_telling_the_owner, "lost", (receiver.address, "receiver"))
+        eventually(lambda: call(owner, labels_alive) == {"delivered"})
+        assert call(receiver, fetch_all) == {"delivered": "delivered"}
+
+
+# Under torch's RPC.
+
+
+def label_of(rref):
+    return rref.to_here().label, rref.owner().name, rref.confirmed_by_owner()
+
+
+def anything_alive():
+    return any(via_sync(rank, labels_alive) for rank in range(3))
+
+
+@world(3)
+def test_rref_of_any_kind_and_owner_is_an_argument_and_is_freed_afterwards(route):
+    for owner in range(3):
+        for rref in (rpc.remote(owner, Value, (1,)), via_sync(owner, new_rref, 1)):
+            before = memmap_rpc.stats().tensorpipe_calls
+            for call_by in CALLS:
+                for rank in range(3):
+                    assert call_by(rank, label_of, rref)[:2] == (1, f"worker{owner}")
+                    assert label_of(call_by(rank, identity, rref))[:2] == (1, f"worker{owner}")
+            assert route != "direct" or memmap_rpc.stats().tensorpipe_calls == before
+        del rref
+        eventually(lambda: not anything_alive())
+
+
+def new_rref(label):
+    return rpc.RRef(Value(label))
+
+
+def bounce(rref, hops):
+    if hops:
+        rpc.rpc_async(1 - rpc.get_worker_info().id, bounce, (rref, hops - 1))
+        rpc.rpc_async(1 - rpc.get_worker_info().id, type, (rref,))
+    kept["hops"] = hops
+
+
+def forks():
+    return int(rpc._rref_context_get_debug_info()["num_forks"])
+
+
+@world(routes=["direct"])
+def test_torchs_rref_is_forked_once_however_often_it_is_passed():
+    rref = rpc.RRef(torch.ones(1))
+    seen = {via_sync(1, str, rref) for _ in range(50)}  # The text has the fork's id.
+    assert len(seen) == 2
+    bounce(rref, 200)
+    eventually(lambda: kept["hops"] == 0 and forks() <= 3)
+
+
+@fragile_world(3, routes=["direct"])
+def test_dead_holders_refs_are_released_and_a_dead_owner_is_named():
+    via_sync(2, keep, rpc.remote(1, Value, ("held by 2",)))
+    rref = rpc.remote(2, Value)
+    assert rref.to_here().label == 0 and via_sync(1, labels_alive) == {"held by 2"}
+    kill(2)
+    eventually(lambda: not via_sync(1, labels_alive))
+    for use in (rref.to_here, lambda: rref.rpc_sync().label(), rpc.remote(2, int).to_here):
+        with pytest.raises(BrokenError, match="worker2"):
+            use()
+
+
+@world(routes=["direct"])
+def test_owner_keeps_a_value_only_while_its_ref_has_a_holder():
+    rref = rpc.remote(1, Value, (1,))
+    rref.to_here()
+    assert via_sync(1, labels_alive) == {1} and rref.confirmed_by_owner()
+    late = rpc.remote(1, Value, (2, 0.3), timeout=0.01)
+    with pytest.raises(RuntimeError, match="RPC ran for more than"):
+        late._get_future().wait()
+    with pytest.raises(RuntimeError, match="RRef creation"):
+        late.to_here()
+    eventually(lambda: via_sync(1, labels_alive) == {1, 2})
+    del rref, late
+    eventually(lambda: not via_sync(1, labels_alive))
+
+
+def weight():
+    return torch.ones(2, requires_grad=True)
+
+
+def doubled_sum(rref):
+    return 2 * rref.local_value().sum()
+
+
+def gradient(rref, context):
+    return dist_autograd.get_gradients(context)[rref.local_value()].tolist()
+
+
+@world(routes=["direct"])
+def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
+    rref = rpc.remote(1, weight)
+    assert isinstance(rref, rpc.PyRRef) and not isinstance(rref, rpc.RRef)
+    assert rref.owner() == rpc.get_worker_info(1) and not rref.is_owner()
+    with pytest.raises(RuntimeError, match="Call it on owner"):
+        rref.local_value()
+    with pytest.raises(RuntimeError, match="Can not pickle rref"):
+        torch.save(rref, tmp_path / "saved")
+    with dist_autograd.context() as context:
+        dist_autograd.backward(context, [3 * rref.to_here().sum()])
+        rpc.remote(1, doubled_sum, (rref,)).backward(context)
+        assert via_sync(1, gradient, rref, context) == [5, 5]
+    assert rpc.RRef([rref]).local_value()[0].to_here().tolist() == [1, 1]
+    assert rref.rpc_sync().tolist() == [1, 1]
+    memmap_rpc.disable()
+    assert via_sync(1, doubled_sum, rref) == 4 and rref.rpc_sync().tolist() == [1, 1]
+    assert rref.to_here().tolist() == [1, 1]
+
+
+def stay_stock():
+    pass
+
+
+@fragile_world(3, setups={2: stay_stock}, routes=["direct"])
+def test_worker_that_is_not_enabled_can_be_given_a_ref():
+    rref = rpc.remote(1, Value, (1, 0.2))
+    via_sync(2, keep, rref)
+    del rref
+    assert via_sync(2, label_of_kept) == 1
+    via_sync(2, drop_kept)
+    eventually(lambda: not via_sync(1, labels_alive))
+
+
+def label_of_kept():
+    return kept["x"].to_here().label

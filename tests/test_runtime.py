@@ -1,0 +1,290 @@
+"""The runtime by itself: order, limits, shortages and endings."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from harness import (
+    DEADLINE,
+    add_one,
+    die,
+    eventually,
+    identity,
+    in_forked_child,
+    kept,
+    live,
+    processes,
+    succeed,
+)
+from runtimes import WAYS, call, here, remote, runtime, submit, workers
+from torch.distributed import rpc
+
+from memmap_rpc._runtime import peer as peer_module
+from memmap_rpc._util import deadlines
+from memmap_rpc.errors import BrokenError, ClosedError, PeerError
+
+gate = threading.Event()
+
+
+@pytest.fixture
+def caller():
+    with runtime("caller") as started:
+        yield started
+
+
+@pytest.fixture
+def worker(caller):
+    with workers(caller) as start:
+        yield start("callee")
+
+
+@pytest.fixture
+def peer(worker):
+    return worker[1]
+
+
+def wait_at_gate():
+    assert gate.wait(DEADLINE)
+
+
+def open_gate():
+    gate.set()
+
+
+def test_two_runtimes_call_each_other_in_one_process_with_torch_rpc_unused(caller):
+    with runtime("other") as other:
+        for count, way in enumerate(WAYS, 1):
+            tensor = live(count)
+            way(caller.peer(other.address, "other"), add_one, tensor)
+            way(other.peer(caller.address, "caller"), add_one, tensor)
+            assert way(caller.itself, identity, tensor)[0] == count + 2
+    assert not rpc.api._is_current_rpc_agent_set()
+
+
+def follow(number):
+    """Ends only after the call before it."""
+    turns = kept.setdefault("turns", [threading.Event() for _ in range(300)])
+    assert number == 0 or turns[number - 1].wait(DEADLINE)
+    turns[number].set()
+    return number
+
+
+def test_call_can_wait_for_any_earlier_one_though_they_outnumber_the_threads(peer):
+    started = [(submit, remote)[number % 2](peer, follow, number) for number in range(299)]
+    assert call(peer, follow, 299) == 299
+    assert [
+        each.to_here() if number % 2 else each.wait() for number, each in enumerate(started)
+    ] == [*range(299)]
+
+
+def slow_list():
+    time.sleep(0.1)
+    return [1]
+
+
+def append_to(ref):
+    ref.local_value().append(2)
+
+
+def test_use_of_a_ref_waits_for_its_value(peer):
+    ref = remote(peer, slow_list)
+    call(peer, append_to, ref)
+    assert ref.to_here() == [1, 2]
+
+
+def test_fetch_is_not_held_up_by_a_later_slow_call(peer):
+    for pause in (0, 1e-5, 1e-4, 1e-3) * 3:
+        ref = remote(peer, identity, pause)
+        remote(peer, wait_at_gate)
+        time.sleep(pause)
+        assert ref.to_here(10) == pause
+    call(peer, open_gate)
+
+
+@pytest.mark.parametrize("ending", ["death", "timeout"])
+def test_callbacks_that_wait_for_other_calls_to_the_same_callee_all_end(worker, ending):
+    process, peer = worker
+    futures = [
+        submit(peer, wait_at_gate, timeout=1 if ending == "timeout" else 0) for _ in range(40)
+    ]
+    # More than there are threads, and each waits for one that fails later.
+    chained = [futures[i].then(lambda _, i=i: futures[i + 1].wait()) for i in range(39)]
+    if ending == "death":
+        process.kill()
+    eventually(lambda: all(future.done() for future in chained))
+    for future in chained:
+        with pytest.raises(RuntimeError, match="died" if ending == "death" else "set timeout"):
+            future.wait()
+
+
+def test_waiter_never_runs_a_callback_that_blocks(peer):
+    waited, future = threading.Event(), submit(peer, time.sleep, 0.05)
+    chained = future.then(lambda _: waited.wait(10))
+    future.wait()
+    waited.set()
+    assert chained.wait()
+
+
+def refuse_threads(count):
+    """The next `count` threads of this process cannot be started."""
+    start, left = threading.Thread.start, [count]
+
+    def refuse(thread):
+        if left[0] <= 0:
+            return start(thread)
+        left[0] -= 1
+        raise RuntimeError("can't start new thread")
+
+    threading.Thread.start = refuse
+
+
+def test_calls_are_answered_after_threads_could_not_be_started(peer):
+    call(peer, refuse_threads, 12)
+    slow = [submit(peer, wait_at_gate) for _ in range(8)]
+    assert submit(peer, open_gate).wait() is None
+    assert torch.futures.wait_all(slow) == [None] * 8
+
+
+def test_calls_to_a_stopped_peer_queue_only_up_to_a_bound(worker):
+    (process, peer), data, futures = worker, bytes(100_000), []
+    call(peer, int)
+    os.kill(process.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    for _ in range(167):  # As many as fit in 16 MiB.
+        futures.append(submit(peer, len, data))
+    for way in WAYS:
+        with pytest.raises(RuntimeError, match=r"set timeout \(100 ms\)"):
+            way(peer, kept.__setitem__, "late", data, timeout=0.1)
+    threading.Timer(0.2, os.kill, (process.pid, signal.SIGCONT)).start()
+    assert call(peer, len, data) == 100_000
+    assert torch.futures.wait_all(futures) == [100_000] * 167
+
+
+def shrink_backlog():
+    here["runtime"]._listener.listen(1)
+
+
+def test_full_listen_backlog_does_not_make_a_live_peer_dead(caller, worker):
+    process, peer = worker
+    call(peer, shrink_backlog)
+    os.kill(process.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    with contextlib.ExitStack() as stack, runtime("late") as late:
+        with pytest.raises(BlockingIOError):
+            for _ in range(10):
+                sock = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                sock.setblocking(False)
+                sock.connect("\0" + peer.address)
+        target = late.peer(peer.address, "callee")
+        with pytest.raises(RuntimeError, match="set timeout"):
+            call(target, int, timeout=0.1)
+        assert target.is_alive()
+        threading.Timer(0.2, os.kill, (process.pid, signal.SIGCONT)).start()
+        assert call(target, int) == 0
+
+
+def test_idle_connection_closes_and_the_next_call_opens_another(monkeypatch):
+    monkeypatch.setattr(peer_module, "_IDLE_SECONDS", 0.05)
+    with runtime("caller") as caller, workers(caller) as start:
+        process, peer = start("callee")
+        callee = psutil.Process(process.pid)
+        before = callee.num_fds()
+        slow = submit(peer, time.sleep, 0.3)
+        assert slow.wait() is None  # A call in flight keeps it open.
+        eventually(lambda: not peer.is_connected and callee.num_fds() <= before)
+        ref = remote(peer, identity, 7)
+        eventually(lambda: not peer.is_connected)
+        assert ref.to_here() == 7
+
+
+def use_up_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    threading.Timer(0.3, resource.setrlimit, (resource.RLIMIT_NOFILE, limits)).start()
+
+
+def test_connection_is_accepted_once_the_callee_has_descriptors_again(peer):
+    call(peer, use_up_descriptors)
+    with runtime("late") as late:
+        assert call(late.peer(peer.address, "callee"), int) == 0
+
+
+def test_own_shutdown_and_a_peers_death_raise_different_errors(caller):
+    with workers(caller) as start:
+        (_, doomed), (_, healthy) = start("doomed"), start("healthy")
+        for way in WAYS:
+            with pytest.raises(BrokenError, match="doomed") as caught:
+                way(doomed, die)
+            assert not isinstance(caught.value, ClosedError)
+        ref, future = remote(healthy, int), submit(healthy, wait_at_gate)
+        caller.close(deadlines.after(DEADLINE))
+        for use in (future.wait, ref.to_here, *(lambda w=w: w(healthy, int) for w in WAYS)):
+            with pytest.raises(ClosedError, match="healthy.*this process shut down") as caught:
+                use()
+            assert isinstance(caught.value, PeerError) and not isinstance(caught.value, BrokenError)
+
+
+def test_forked_child_neither_takes_its_parents_replies_nor_drops_its_refs(peer):
+    refs, future = [remote(peer, identity, 7)], submit(peer, wait_at_gate)
+
+    def child():
+        for use in (future.wait, refs[0].to_here, lambda: call(peer, int)):
+            with pytest.raises(ClosedError):
+                use()
+        refs.clear()
+        time.sleep(0.1)
+
+    in_forked_child(child)()
+    call(peer, open_gate)
+    assert future.wait() is None and refs[0].to_here(10) == 7
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupt_again_and_again(address):
+    """A signal handler raises anywhere in a call, while another thread's calls must all end."""
+    stop, checked, armed = threading.Event(), [], [False]
+
+    def interrupt(*_):
+        if armed[0]:
+            armed[0] = False
+            raise Interrupt
+
+    def bystander():
+        while not stop.is_set():
+            checked.append(all(way(peer, identity, 5, timeout=10) == 5 for way in WAYS))
+
+    with runtime("interrupted") as caller:
+        peer, interrupts = caller.peer(address, "callee"), 0
+        call(peer, int)
+        (thread := threading.Thread(target=bystander)).start()
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 1e-3, 3.1e-4)
+        for number in range(10**9):
+            try:
+                armed[0] = True
+                result = WAYS[number % 3](peer, identity, number, timeout=10)
+                armed[0] = False
+                assert result == number
+            except Interrupt:
+                if (interrupts := interrupts + 1) == 2000:
+                    break
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        stop.set()
+        thread.join(DEADLINE)
+        assert checked and all(checked) and not thread.is_alive()
+        eventually(lambda: not caller.is_waiting())
+
+
+def test_ctrl_c_anywhere_in_a_call_harms_no_other_call(peer):
+    with processes() as start:
+        succeed(start(interrupt_again_and_again, peer.address))
