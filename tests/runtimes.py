@@ -1,6 +1,7 @@
 """Runtimes that stand alone, with no torch RPC: in this process, or each in one of its own."""
 
 import contextlib
+import gc
 import secrets
 import time
 
@@ -40,6 +41,7 @@ def workers(caller):
 
 def _serve(name, pipe):
     torch.set_num_threads(1)
+    gc.disable()  # Nothing that the runtime holds may wait for the collector.
     with runtime(name) as here["runtime"]:
         pipe.send(here["runtime"].address)
         time.sleep(2 * DEADLINE)

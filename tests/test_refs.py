@@ -90,8 +90,10 @@ class CannotLoad:
 
 
 def give_in_vain(label, to):
-    with pytest.raises(RuntimeError, match="not a number"):
+    try:  # Not pytest.raises, whose record of the error would keep the ref in a cycle.
         call(peer_at(to), hold, CannotLoad(), held[label])
+    except RuntimeError as error:
+        return str(error)
 
 
 def pass_around(label, others):
@@ -160,7 +162,7 @@ def test_refs_are_forwarded_dropped_timed_out_and_killed_in_random_order(seed):
             elif what == 5:
                 call(other, ask_and_time_out, label, place(one), way)
             elif what == 6:
-                call(one, give_in_vain, label, place(other))
+                assert "not a number" in call(one, give_in_vain, label, place(other))
             elif what == 7:
                 call(one, drop, label)
                 holders[label].remove(one)
@@ -295,8 +297,12 @@ def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
         torch.save(rref, tmp_path / "saved")
     with dist_autograd.context() as context:
         dist_autograd.backward(context, [3 * rref.to_here().sum()])
-        rpc.remote(1, doubled_sum, (rref,)).backward(context)
-        assert via_sync(1, gradient, rref, context) == [5, 5]
+        assert via_sync(1, gradient, rref, context) == [3, 3]
+    loss = rpc.remote(1, doubled_sum, (rref,))
+    with dist_autograd.context() as context:
+        via_sync(1, int)  # The owner must have heard of the context.
+        loss.backward(context)
+        assert via_sync(1, gradient, rref, context) == [2, 2]
     assert rpc.RRef([rref]).local_value()[0].to_here().tolist() == [1, 1]
     assert rref.rpc_sync().tolist() == [1, 1]
     memmap_rpc.disable()

@@ -4,6 +4,8 @@ cdef class Entry:
     cdef readonly Py_ssize_t nbytes
     cdef public str refusal
 
+    cdef fill(self, tensor, scope, of)
+
 
 cdef class Encoded:
     cdef readonly bytes payload

@@ -13,7 +13,10 @@ cdef class Entry:
     for a destination on another host.
     """
 
-    def __cinit__(self, tensor, scope=None, of=None):
+    def __init__(self, tensor, scope=None, of=None):
+        self.fill(tensor, scope, of)
+
+    cdef fill(self, tensor, scope, of):
         self.tensor, self.scope, self.refusal = tensor, scope, ""
         self.is_parameter = of is not None
         self.source = of if self.is_parameter else tensor  # The object that the user sent.
@@ -30,5 +33,5 @@ cdef class Entry:
 cdef class Encoded:
     """The payload refers to entries and refs by their position."""
 
-    def __cinit__(self, bytes payload, entries=(), refs=()):
+    def __init__(self, bytes payload, entries=(), refs=()):
         self.payload, self.entries, self.refs = payload, entries, refs

@@ -1,5 +1,7 @@
 from libc.stdint cimport uint8_t, uint64_t
 
+from memmap_rpc._codec.entries cimport Encoded
+
 
 cdef class Message:
     cdef readonly bytes body
@@ -11,3 +13,6 @@ cdef class Message:
     cdef public uint64_t id
     cdef public bytes note
     cdef readonly bint is_sent
+
+
+cpdef Message pack(Encoded encoded, policy)

@@ -21,6 +21,5 @@ class Message:
     id: int
     note: bytes
     is_sent: bool
-    def __init__(self, body: bytes = b"") -> None: ...
 
 def pack(encoded: Encoded, policy: Policy) -> Message: ...

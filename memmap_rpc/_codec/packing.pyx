@@ -1,8 +1,8 @@
 """Turns an encoded value into a message for one destination, as the sharing rule says."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
 import torch
 
@@ -22,11 +22,13 @@ NO_MEMORY = "there was no shared memory to spare"
 
 # A longer body goes through a block of the pool, which costs more calls but two copies fewer.
 cdef size_t MAX_BODY = 128 << 10
+cdef bytes NO_TENSORS = bytes(sizeof(Sizes))
 
 cdef object choose = rule.choose, reason_type = Reason, as_asked = Reason.NONE
-cdef dict dtype_codes = DTYPE_CODES, reason_codes = REASON_CODES
+cdef dict dtypes = {dtype: (code, dtype.is_complex) for dtype, code in DTYPE_CODES.items()}
+cdef dict reason_codes = REASON_CODES
 cdef set expected = {Reason.NONE, Reason.SMALL, Reason.GRADIENT}  # Copies that are no fallback.
-cdef set for_carrier = {Reason.NOT_DENSE, Reason.AUTOGRAD}
+cdef object not_dense = Reason.NOT_DENSE, in_autograd = Reason.AUTOGRAD
 cdef dict sources = {
     Role.SHARED: layout.SHARED, Role.ADOPTED: layout.LENT, Role.BORROWED: layout.BORROWED
 }
@@ -52,15 +54,16 @@ cdef class Message:
     body lies in its last region. `weight` counts the shared memory that was filled for it alone.
     """
 
-    def __cinit__(self, bytes body=b""):
-        self.body, self.regions, self.carried, self.note = body, (), (), b""
+    def __cinit__(self):
+        self.body, self.regions, self.carried, self.note = b"", (), (), b""
 
 
-def pack(Encoded encoded, policy):
-    cdef Sizes nothing
+cpdef Message pack(Encoded encoded, policy):
+    cdef Message message
     if not encoded.entries and <size_t>len(encoded.payload) <= MAX_BODY:
-        memset(&nothing, 0, sizeof(nothing))
-        return Message.__new__(Message, (<char*>&nothing)[: sizeof(nothing)] + encoded.payload)
+        message = Message.__new__(Message)
+        message.body = NO_TENSORS + encoded.payload
+        return message
     try:
         return _Packer(policy, not policy.far).pack(encoded)
     except _NoRoomForCopy as shortage:
@@ -94,19 +97,17 @@ cdef class _Packer:
     cdef Message pack(self, Encoded encoded):
         cdef Entry entry
         cdef list ways = self.choose_ways(encoded.entries)
-        cdef dict aliases = {}, live = {}, placed = {}
-        if self.may_copy and len(ways) > 1:
-            for entry, way in zip(encoded.entries, ways):
-                if type(way) is reason_type and way not in for_carrier:
-                    aliases.setdefault((id(entry.storage), entry.scope), []).append(entry)
-        for entry, way in zip(encoded.entries, ways):
+        cdef dict aliases = self.find_aliases(encoded.entries, ways), placed = {}
+        cdef Py_ssize_t index = 0
+        for entry in encoded.entries:
+            way = ways[index]
+            index += 1
             if type(way) is tuple:
-                self.pass_live(entry, way, live)
-            elif not self.may_copy or way in for_carrier:
+                self.pass_live(entry, way, placed)
+            elif not self.may_copy or way is not_dense or way is in_autograd:
                 self.carry(entry, way)
             else:
-                group = aliases.get((id(entry.storage), entry.scope)) if aliases else None
-                self.copy(entry, way, group, placed)
+                self.copy(entry, way, aliases.get(entry) if aliases else None, placed)
         message = self.assemble(encoded.payload)
         if self.shared:
             totals.bytes_shared += self.shared
@@ -133,6 +134,17 @@ cdef class _Packer:
         ways = [choose(entry, self.policy) for entry in entries]
         return [Reason.BUSY if type(way) is Role else way for way in ways]
 
+    cdef dict find_aliases(self, entries, list ways):
+        """For each entry that is copied, all those of its storage. None if they all differ."""
+        cdef dict groups = {}, aliases = {}
+        if len(ways) < 2 or len({<size_t><void*>(<Entry>e).storage for e in entries}) == len(ways):
+            return None
+        for entry, way in zip(entries, ways):
+            if type(way) is reason_type and way is not not_dense and way is not in_autograd:
+                aliases[entry] = groups.setdefault((id(entry.storage), entry.scope), [])
+                aliases[entry].append(entry)
+        return aliases
+
     cdef pass_live(self, Entry entry, tuple place, dict known):
         region, role = place
         tensor = entry.tensor
@@ -144,7 +156,7 @@ cdef class _Packer:
                 memory.check_backing(region)
                 piece = known[place] = self.add_region(region, sources[role])
         flags = layout.AS_PLAIN if entry.is_parameter else 0
-        self.add_view(tensor, piece, as_asked, tensor.storage_offset(), tensor.stride(), flags)
+        self.add_view(entry, piece, as_asked, tensor.storage_offset(), tensor.stride(), flags)
         self.shared += entry.nbytes
 
     cdef copy(self, Entry entry, reason, list group, dict placed):
@@ -158,11 +170,11 @@ cdef class _Packer:
             if address and start + entry.nbytes <= address + <size_t>entry.storage.nbytes():
                 piece = self.add_bytes(start, entry.nbytes)
                 flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
-                return self.add_view(tensor, piece, reason, 0, tensor.stride(), flags)
+                return self.add_view(entry, piece, reason, 0, tensor.stride(), flags)
         if entry not in placed:
             self.place(group or [entry], placed)
         piece, offset, strides = placed[entry]
-        self.add_view(tensor, piece, reason, offset, strides, 0)
+        self.add_view(entry, piece, reason, offset, strides, 0)
 
     cdef place(self, list group, dict placed):
         """Copy the bytes behind the views of one storage, so that aliases stay aliases."""
@@ -192,20 +204,22 @@ cdef class _Packer:
         self.sizes.views += 1
         self.carried.append(entry.tensor)
 
-    cdef add_view(self, tensor, size_t piece, reason, int64_t offset, tuple strides, int flags):
+    cdef add_view(self, Entry entry, size_t piece, reason, int64_t offset, tuple strides, int flags):
         cdef int64_t number
         cdef View view
-        if tensor.requires_grad:
+        tensor = entry.tensor
+        if entry.needs_grad and not entry.is_parameter:
             flags |= layout.REQUIRES_GRAD
-        if tensor.is_conj():
+        dtype, is_complex = <tuple>dtypes[tensor.dtype]
+        if is_complex and tensor.is_conj():
             flags |= layout.CONJUGATE
         if tensor.is_neg():
             flags |= layout.NEGATIVE
-        view = View(
-            piece, dtype_codes[tensor.dtype], flags, reason_codes[reason], len(strides), offset
-        )
+        view = View(piece, dtype, flags, reason_codes[reason], len(strides), offset)
         write(&self.views, &view, sizeof(view))
-        for number in tensor.shape:
+        shape = tensor.shape
+        for dim in range(len(strides)):
+            number = <object>PyTuple_GET_ITEM(shape, dim)
             write(&self.views, &number, 8)
         for number in strides:
             write(&self.views, &number, 8)

@@ -14,5 +14,6 @@ cdef class Delivery:
     cdef readonly bytes note
     cdef public object refs, target
 
+    cpdef load(self, carried=*)
     cdef list tensors(self, Reader* body, carried)
     cdef tuple storage_of(self, const char* at, Reader inline_data)

@@ -47,12 +47,22 @@ cdef class Delivery:
     each storage that its owner has adopted.
     """
 
-    def __cinit__(self, bytes body=b"", handles=(), bint is_spilled=False):
-        self.body, self.handles, self.is_spilled = body, handles, is_spilled
-        self.copies = self.lent = self.refs = ()
-        self.note = b""
+    def __cinit__(self):
+        self.handles = self.copies = self.lent = self.refs = ()
+        self.body = self.note = b""
 
-    def load(self, carried=()):
+    def __init__(self, bytes body not None, handles=()):
+        self.body, self.handles = body, handles
+
+    def written_copy(self):
+        """Why a copy that has been written to since `load` is one. This lets go of the copies."""
+        copies, self.copies = self.copies, ()
+        for copy in copies:
+            if (<tuple>copy)[0]._version != (<tuple>copy)[1]:
+                return (<tuple>copy)[2]
+        return None
+
+    cpdef load(self, carried=()):
         """The value that was sent. `carried` has the tensors that came by another transport."""
         cdef Reader body
         try:
@@ -132,7 +142,8 @@ cdef class Delivery:
                             memory.as_shared(tensor, segment.name)
                     _apply_flags(tensor, view.flags)
                 if view.reason:
-                    copies.append((tensor, tensor._version, reasons[view.reason]))
+                    version = 0 if view.flags == layout.ALONE else tensor._version
+                    copies.append((tensor, version, reasons[view.reason]))
                 tensors.append(tensor)
         finally:
             if ordinary is not None:
@@ -204,6 +215,8 @@ cdef int64_t _reach(tuple shape, tuple strides, int64_t itemsize) except -1:
 
 cdef inline int _apply_flags(tensor, int flags) except -1:
     if flags & layout.CONJUGATE:
+        if not tensor.is_complex():
+            malformed("a real view is conjugate")
         torch._C._set_conj(tensor, True)
     if flags & layout.NEGATIVE:
         torch._C._set_neg(tensor, True)

@@ -13,7 +13,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.function cimport PyFunction_Check
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from cpython.ref cimport Py_DECREF, PyObject
+from cpython.ref cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t
 
@@ -32,14 +32,15 @@ cdef enum:
     NONE, TRUE, FALSE, INT, FLOAT, STR, BYTES, TUPLE, LIST, DICT, GLOBAL, TENSOR, REF
     PICKLE = 0x80  # The first byte of every pickle.
     MAX_DEPTH = 32
+    FEW = 8  # Containers that are remembered without a dict.
+    MAX_NAMES = 4096
     MAX_REPEATED = 256  # A longer string that appears twice is worth sending once.
 
 
-cdef extern from "Python.h":
-    PyObject* PyImport_GetModule(object name) except? NULL
-
-
-cdef object modules = sys.modules, plain_tensor = Tensor, shared_tensor = SharedTensor
+cdef dict modules = sys.modules
+# For each function's name: its module, which was wholly imported, and the two parts of the name.
+cdef dict names = {}
+cdef object plain_tensor = Tensor, shared_tensor = SharedTensor
 cdef object mapped_tensor = MemoryMappedTensor, builtin_function = BuiltinFunctionType
 cdef object plain_dialect = pickler.PLAIN
 
@@ -50,7 +51,9 @@ cpdef Encoded encode(value, dialect=None):
     if not encoder.put(value, 0):
         return pickler.dumps(value, encoder.dialect)
     payload = encoder.out.data[: encoder.out.size]
-    return Encoded.__new__(Encoded, payload, encoder.entries or (), encoder.refs or ())
+    cdef Encoded encoded = Encoded.__new__(Encoded)
+    encoded.payload, encoded.entries, encoded.refs = payload, encoder.entries or (), encoder.refs or ()
+    return encoded
 
 
 def decode(bytes payload, tensors=(), refs=()):
@@ -71,6 +74,8 @@ cdef class _Encoder:
     cdef Writer out
     cdef object dialect
     cdef list entries, refs
+    cdef PyObject* first_seen[FEW]
+    cdef int seen
     cdef dict positions  # By id: where a tensor or a ref was set aside, or None for a container.
 
     def __dealloc__(self):
@@ -112,6 +117,14 @@ cdef class _Encoder:
         return True
 
     cdef bint is_new(self, value) except -1:
+        cdef int index
+        for index in range(self.seen):
+            if self.first_seen[index] == <PyObject*>value:
+                return False
+        if self.seen < FEW:
+            self.first_seen[self.seen] = <PyObject*>value
+            self.seen += 1
+            return True
         if self.positions is None:
             self.positions = {}
         cdef Py_ssize_t before = len(self.positions)
@@ -157,7 +170,13 @@ cdef class _Encoder:
                 return False
         except (KeyError, AttributeError):
             return False
-        return self.tag(GLOBAL) and self.put_string(module) and self.put_string(name)
+        cdef Py_ssize_t first, second
+        cdef const char* module_text = PyUnicode_AsUTF8AndSize(module, &first)
+        cdef const char* name_text = PyUnicode_AsUTF8AndSize(name, &second)
+        self.numbered(GLOBAL, first + 1 + second)
+        write(&self.out, module_text, first + 1)  # With the zero that ends it.
+        write(&self.out, name_text, second)
+        return True
 
     cdef bint set_aside(self, uint8_t tag, value) except -1:
         cdef Entry entry
@@ -171,7 +190,8 @@ cdef class _Encoder:
             position = self.positions[key] = len(self.refs)
             self.refs.append(value)
         elif position is None:
-            entry = Entry.__new__(Entry, value)
+            entry = Entry.__new__(Entry)
+            entry.fill(value, None, None)
             if not entry.dense:
                 return False
             position = self.positions[key] = len(self.entries)
@@ -198,11 +218,8 @@ cdef object _get(Reader* reader, tensors, refs, int depth):
     if tag == FLOAT:
         read(reader, &real, 8)
         return real
-    if depth > MAX_DEPTH + 1:
+    if depth > MAX_DEPTH:
         malformed("it is nested too deeply")
-    if tag == GLOBAL:
-        module = _get(reader, tensors, refs, depth + 1)
-        return _get_global(module, _get(reader, tensors, refs, depth + 1))
     read(reader, &number, 8)
     if tag == INT:
         return number
@@ -211,6 +228,8 @@ cdef object _get(Reader* reader, tensors, refs, int depth):
         if not 0 <= number < len(aside):
             malformed("it names a tensor or a ref that did not come with it")
         return aside[number]
+    if tag == GLOBAL:
+        return _get_global(skip(reader, number)[:number])
     if tag == BYTES or tag == STR:
         data = skip(reader, number)
         return data[:number] if tag == BYTES else PyUnicode_DecodeUTF8(data, number, NULL)
@@ -226,16 +245,17 @@ cdef object _get(Reader* reader, tensors, refs, int depth):
     return items if tag == LIST else tuple(items)
 
 
-cdef object _get_global(module_name, name):
-    if type(module_name) is not str or type(name) is not str:
-        malformed("a function's name is not text")
-    # Unlike a look at sys.modules, this waits while another thread is still importing the module.
-    cdef PyObject* known = PyImport_GetModule(module_name)
-    if known == NULL:
-        module = importlib.import_module(module_name)
+cdef object _get_global(bytes text):
+    known = names.get(text)
+    if known is not None and modules.get((<tuple>known)[1]) is (<tuple>known)[0]:
+        module, _, name = <tuple>known
     else:
-        module = <object>known
-        Py_DECREF(module)
+        module_name, _, name = map(sys.intern, text.decode().partition("\0"))
+        # Unlike a look at sys.modules, this waits while another thread is still importing it.
+        module = importlib.import_module(module_name)
+        if len(names) >= MAX_NAMES:
+            names.clear()
+        names[text] = module, module_name, name
     try:
         return _find(module, name)
     except AttributeError:

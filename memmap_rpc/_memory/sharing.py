@@ -16,7 +16,7 @@ from tensordict import MemoryMappedTensor, is_tensor_collection
 from memmap_rpc._memory import adoption, files
 from memmap_rpc._memory.pool import pool
 from memmap_rpc._memory.segment import Region
-from memmap_rpc._memory.storage import Role, mapped_region, place_of, storage_over
+from memmap_rpc._memory.storage import PLACE, Role, mapped_region, place_of, storage_over
 from memmap_rpc._memory.tensor import as_shared, extent, is_dense, view_of
 from memmap_rpc.errors import SharingError
 
@@ -26,9 +26,11 @@ _Path = str | os.PathLike[str]
 
 def locate(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[Region, Role] | None:
     """Where a dense tensor lies in shared memory, and in what role; None if it does not."""
-    if (place := place_of(storage)) is not None:
+    if (place := getattr(storage, PLACE, None)) is not None:
         return place.region, place.role
     expected = type(tensor) is not torch.Tensor and isinstance(tensor, MemoryMappedTensor)
+    if not expected and storage.resizable() and not storage.is_shared():  # Nearly all leave here.
+        return None
     region = mapped_region(storage, expected=expected)
     return None if region is None else (region, Role.SHARED)
 

@@ -18,6 +18,8 @@ from torch.multiprocessing.reductions import reduce_storage
 from memmap_rpc._memory import files, handle, libc
 from memmap_rpc._memory.segment import Region
 
+PLACE = "_memmap_rpc_place"  # The attribute of a storage that has its Place.
+
 
 class Role(enum.IntEnum):
     SHARED = 0  # Shared on request: the same memory wherever it goes.
@@ -44,7 +46,7 @@ class Place:
 
 def place_of(storage: torch.UntypedStorage) -> Place | None:
     """The place of a storage that has been marked."""
-    return getattr(storage, "_memmap_rpc_place", None)
+    return getattr(storage, PLACE, None)
 
 
 class _Anchor(np.ndarray[Any, Any]):
@@ -70,7 +72,7 @@ def mark(storage: torch.UntypedStorage, region: Region, role: Role) -> torch.Unt
     attributes, place = vars(storage), Place(region, role)
     attributes["is_shared"] = place.is_shared
     attributes["_share_fd_cpu_"] = attributes["_share_filename_cpu_"] = place.share
-    attributes["_memmap_rpc_place"] = place
+    attributes[PLACE] = place
     return storage
 
 
@@ -98,8 +100,7 @@ def mapped_region(storage: torch.UntypedStorage, *, expected: bool = False) -> R
     and one that cannot be shared is an error.
     """
     address = storage.data_ptr()
-    # Only a mapping's start is page-aligned, so nearly all other storages leave here.
-    if not (expected or storage.is_shared() or not (address % libc.PAGE or storage.resizable())):
+    if address % libc.PAGE and not (expected or storage.is_shared()):  # No mapping starts there.
         return None
     found: _Found | None = getattr(storage, "_memmap_rpc_found", None)
     if found and found[:2] == (address, storage.nbytes()) and (found.region or not expected):

@@ -31,6 +31,8 @@ cdef double SPIN_SECONDS = 1e-3
 cdef double TURN_SECONDS = 5e-6
 # A yield that nobody takes up returns within 1 us.
 cdef double LONE_YIELD_SECONDS = 2e-6
+# Reading the clock, unlike a pause, slows the other thread of the same physical core.
+cdef int LOOKS_PER_CLOCK = 32
 cdef int MAX_REST = 256
 cdef double LONGEST_SLEEP = 86_400
 
@@ -103,6 +105,7 @@ cdef class Spinner:
         """Whether the event came. If it did not, the caller goes to sleep."""
         cdef double time = now()
         cdef double deadline = time + SPIN_SECONDS, turn_ends = time + TURN_SECONDS, before
+        cdef int _
         while not is_ready(context):
             if self.is_crowded or time > turn_ends:
                 before = time
@@ -113,7 +116,10 @@ cdef class Spinner:
                 if time > deadline:  # A yield that lost the core for long is a failure too.
                     return self.learn(False)
             else:
-                relax()
+                for _ in range(LOOKS_PER_CLOCK):
+                    relax()
+                    if is_ready(context):
+                        return self.learn(True)
                 time = now()
         return self.learn(True)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from memmap_rpc._codec import Delivery
+from memmap_rpc._codec import Delivery, Reason
 from memmap_rpc.errors import SharingWarning
 
 _wrote_to_copy: set[str] = set()
@@ -36,16 +36,14 @@ def check_buffers(request: Delivery, func: Any, args: Sequence[Any]) -> None:
         )
 
 
-def check_copies(request: Delivery, func: Any, args: Sequence[Any]) -> None:
-    """Call this when the function has returned."""
-    for tensor, version, reason in request.copies:
-        if tensor._version != version and (name := _name(func, args)) not in _wrote_to_copy:
-            _wrote_to_copy.add(name)
-            _warn(
-                f"{name} wrote to an argument that was sent as a copy, because {reason.value}: "
-                "the caller will not see the change. Send memmap_rpc.share(tensor) to share "
-                "it, or by_value(tensor) if a copy is intended."
-            )
+def warn_of_write(reason: Reason, func: Any, args: Sequence[Any]) -> None:
+    if (name := _name(func, args)) not in _wrote_to_copy:
+        _wrote_to_copy.add(name)
+        _warn(
+            f"{name} wrote to an argument that was sent as a copy, because {reason.value}: "
+            "the caller will not see the change. Send memmap_rpc.share(tensor) to share "
+            "it, or by_value(tensor) if a copy is intended."
+        )
 
 
 def note_kept(request: Delivery, stored_result: object = None) -> None:

@@ -44,8 +44,8 @@ def execute(
         if request.lent:
             diagnostics.check_buffers(request, func, args)
         result = func(*args, **kwargs) if relay is None else relay(func, args, kwargs)
-        if request.copies:
-            diagnostics.check_copies(request, func, args)
+        if request.copies and (reason := request.written_copy()):
+            diagnostics.warn_of_write(reason, func, args)
     finally:
         request.copies = ()
     if getattr(func, _ASYNC_MARK, None) is None:

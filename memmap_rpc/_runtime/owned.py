@@ -121,7 +121,7 @@ class Table:
         gifts: dict[Peer, list[tuple[int, int]]] = {}
         with self._lock:
             dead.is_reaped = True
-            for owned in set(dead.holdings.values()):
+            for owned in list(self._owned.values()):
                 for token, parties in owned.tokens.items():
                     if parties and parties[1] is dead and parties[0] is not dead:
                         gifts.setdefault(parties[0], []).append((owned.id, token))

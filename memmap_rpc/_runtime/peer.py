@@ -176,11 +176,11 @@ class Peer(Client):
         if isinstance(error, net.ENDED) and not self.is_dead:
             self.watch()
             return self._failure(None)
-        return error.with_traceback(None)
+        return type(error)(*error.args)  # Without the traceback, which holds the call's arguments.
 
     @staticmethod
     def _error(error: Any, timeout: float) -> Exception:
-        # A copy, since one that its raiser's frame holds would keep the arguments in a cycle.
+        # A new one, since an error that its raiser's frame holds is in a cycle with the arguments.
         return (
             failures.timed_out(timeout) if type(error) is TimeoutError else type(error)(*error.args)
         )
