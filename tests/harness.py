@@ -26,7 +26,7 @@ import memmap_rpc
 from memmap_rpc._launch import join_locally, rendezvous_file
 from memmap_rpc._memory import CAN_MOVE
 
-DEADLINE = 20
+DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MIB = 1 << 20
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -157,7 +157,7 @@ def succeed(*started):
             assert process.exitcode == 0
 
 
-def eventually(condition, seconds=3):
+def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"

@@ -1,8 +1,44 @@
 """An encoded value, and the tensors that were set aside from it."""
 
-from torch import strided as _strided
+from cpython.exc cimport PyErr_Clear
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
 
-cdef object strided = _strided
+import torch
+
+
+# Version 1 of DLPack's table of C functions, through which torch describes a tensor in one call.
+# Reading the same from a tensor's attributes takes 0.8 us.
+cdef struct Described:
+    char* data
+    int32_t device_type, device_id, ndim
+    uint8_t type_code, bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+
+cdef struct Exchange:
+    uint32_t major, minor
+    void* unused[4]
+    int (*describe)(void* tensor, Described* out) noexcept
+
+
+cdef enum:
+    CPU = 1
+
+
+cdef Exchange* _find_exchange() except? NULL:
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+        return NULL
+    cdef Exchange* table = <Exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+    return table if table.major == 1 and table.describe != NULL else NULL
+
+
+cdef Exchange* exchange = _find_exchange()
+cdef object strided = torch.strided
 
 
 cdef class Entry:
@@ -21,13 +57,34 @@ cdef class Entry:
         self.is_parameter = of is not None
         self.source = of if self.is_parameter else tensor  # The object that the user sent.
         self.needs_grad = self.source.requires_grad
-        self.dense = (
+        self.is_simple = exchange != NULL and self.fill_from_dlpack()
+        self.dense = self.is_simple or (
             tensor.is_cpu
             and tensor.layout is strided
             and not (tensor.is_quantized or tensor.is_nested)
         )
         if self.dense:
-            self.storage, self.nbytes = tensor.untyped_storage(), tensor.nbytes
+            self.storage = tensor.untyped_storage()
+            self.nbytes = self.nbytes or tensor.nbytes
+
+    cdef bint fill_from_dlpack(self) except -1:
+        """Returns whether the tensor is simple."""
+        cdef Described it
+        cdef int64_t count = 1
+        cdef int dim
+        if exchange.describe(<void*>self.tensor, &it) != 0:  # It has no strides, or no data.
+            PyErr_Clear()
+            return False
+        if it.device_type != CPU or it.ndim > MAX_SIMPLE_DIMS or it.lanes != 1 or it.bits % 8:
+            return False
+        for dim in range(it.ndim - 1, -1, -1):
+            if it.strides == NULL or it.strides[dim] != count or not it.shape[dim]:
+                return False
+            self.geometry[dim], self.geometry[it.ndim + dim] = it.shape[dim], count
+            count *= it.shape[dim]
+        self.address, self.ndim = <size_t>it.data + it.byte_offset, it.ndim
+        self.nbytes = count * (it.bits // 8)
+        return True
 
 
 cdef class Encoded:

@@ -1,7 +1,6 @@
 """Turns an encoded value into a message for one destination, as the sharing rule says."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t
 
 import torch
@@ -156,21 +155,21 @@ cdef class _Packer:
                 memory.check_backing(region)
                 piece = known[place] = self.add_region(region, sources[role])
         flags = layout.AS_PLAIN if entry.is_parameter else 0
-        self.add_view(entry, piece, as_asked, tensor.storage_offset(), tensor.stride(), flags)
+        self.add_view(entry, piece, as_asked, tensor.storage_offset(), None, flags)
         self.shared += entry.nbytes
 
     cdef copy(self, Entry entry, reason, list group, dict placed):
         """`group` has the entries of this storage, and `placed` those whose bytes are in."""
-        cdef size_t start, address
-        tensor = entry.tensor
+        cdef size_t address, end
         if reason not in expected:
             totals.fallbacks[reason.value] += 1
-        if (group is None or len(group) == 1) and entry.nbytes and tensor.is_contiguous():
-            start, address = tensor.data_ptr(), entry.storage.data_ptr()
-            if address and start + entry.nbytes <= address + <size_t>entry.storage.nbytes():
-                piece = self.add_bytes(start, entry.nbytes)
+        if entry.is_simple and (group is None or len(group) == 1):
+            address = entry.storage.data_ptr()
+            end = address + <size_t>entry.storage.nbytes()
+            if 0 < address <= entry.address and entry.address + entry.nbytes <= end:
+                piece = self.add_bytes(entry.address, entry.nbytes)
                 flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
-                return self.add_view(entry, piece, reason, 0, tensor.stride(), flags)
+                return self.add_view(entry, piece, reason, 0, None, flags)
         if entry not in placed:
             self.place(group or [entry], placed)
         piece, offset, strides = placed[entry]
@@ -205,6 +204,7 @@ cdef class _Packer:
         self.carried.append(entry.tensor)
 
     cdef add_view(self, Entry entry, size_t piece, reason, int64_t offset, tuple strides, int flags):
+        """Without `strides`, the view has the tensor's own."""
         cdef int64_t number
         cdef View view
         tensor = entry.tensor
@@ -215,15 +215,17 @@ cdef class _Packer:
             flags |= layout.CONJUGATE
         if tensor.is_neg():
             flags |= layout.NEGATIVE
-        view = View(piece, dtype, flags, reason_codes[reason], len(strides), offset)
-        write(&self.views, &view, sizeof(view))
-        shape = tensor.shape
-        for dim in range(len(strides)):
-            number = <object>PyTuple_GET_ITEM(shape, dim)
-            write(&self.views, &number, 8)
-        for number in strides:
-            write(&self.views, &number, 8)
+        view = View(piece, dtype, flags, reason_codes[reason], entry.ndim, offset)
         self.sizes.views += 1
+        if strides is None and entry.is_simple:
+            write(&self.views, &view, sizeof(view))
+            write(&self.views, entry.geometry, 16 * entry.ndim)
+            return
+        numbers = (*tensor.shape, *(tensor.stride() if strides is None else strides))
+        view.ndim = len(numbers) // 2
+        write(&self.views, &view, sizeof(view))
+        for number in numbers:
+            write(&self.views, &number, 8)
 
     cdef Py_ssize_t add_bytes(self, size_t address, Py_ssize_t nbytes) except -1:
         self.copied += nbytes

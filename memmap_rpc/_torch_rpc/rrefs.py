@@ -13,7 +13,7 @@ from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
 from memmap_rpc._codec import Dialect, encode, pack
-from memmap_rpc._runtime import UNSET_TIMEOUT, Ref
+from memmap_rpc._runtime import UNSET_TIMEOUT, Ref, async_target
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import state
 
@@ -25,7 +25,8 @@ class RRef(Ref):
     RRef of torch's to the same object.
     """
 
-    _type: Any = None  # A future of the value's type.
+    _kind: type | None = None  # The value's, once it is known.
+    _kind_future: Any = None
     _twin: Any = None
 
     @property  # type: ignore[misc]
@@ -37,13 +38,13 @@ class RRef(Ref):
         return self._owner.runtime.host.worker_info(self._owner.name)  # type: ignore[attr-defined]
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        return internals.RRefProxy(self, rpc.api.rpc_sync, timeout)
+        return _Proxy(self, rpc.api.rpc_sync, timeout)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        return internals.RRefProxy(self, rpc.api.rpc_async, timeout)
+        return _Proxy(self, rpc.api.rpc_async, timeout)
 
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        return internals.RRefProxy(self, rpc.api.remote, timeout)
+        return _Proxy(self, rpc.api.remote, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         self.twin().backward(dist_autograd_ctx_id, retain_graph)
@@ -66,19 +67,16 @@ class RRef(Ref):
     def _fetch(self, timeout: float) -> Any:
         group = state.group
         # Torch's shutdown knows only of calls over TensorPipe, and so do its gradients.
-        if group is not None and (group.closing or internals.in_autograd_context()):
-            if group.runtime is self._owner.runtime:
-                return group.host.fetch_with_torch(self, timeout)
+        is_current = group is not None and group.runtime is self._owner.runtime
+        if group and is_current and (group.closing or internals.autograd_context() is not None):
+            return group.host.fetch_with_torch(self, timeout)
         return self._owner.fetch(self, timeout)
 
     # Torch's own code uses the rest.
 
     def _get_type(self, timeout: float = UNSET_TIMEOUT, blocking: bool = True) -> Any:
-        future = self._type
-        if future is None and self.is_owner():
-            future = self._type = torch.futures.Future[type]()
-            future.set_result(type(self.local_value()))
-        elif future is None:
+        future = self._kind_future
+        if future is None:
             future = internals.type_on_user(self, timeout, False)
             future.add_done_callback(functools.partial(_remember_type, weakref.ref(self)))
         return future.wait() if blocking else future
@@ -94,6 +92,24 @@ class RRef(Ref):
         return self.twin()._pybind11_conduit_v1_(*args)
 
 
+class _Proxy:
+    """Calls a plain method of a known type at once, and leaves all else to torch's proxy."""
+
+    __slots__ = ("_call", "_rref", "_timeout")
+
+    def __init__(self, rref: RRef, call: Any, timeout: float) -> None:
+        self._rref, self._call, self._timeout = rref, call, timeout
+
+    def __getattr__(self, name: str) -> Any:
+        rref = self._rref
+        method = rref._kind and getattr(rref._kind, name, None)
+        if method is None or async_target(method) is not None:
+            return getattr(internals.RRefProxy(rref, self._call, self._timeout), name)
+        return lambda *args, **kwargs: self._call(
+            rref._owner.name, internals.local_invoke, (rref, name, args, kwargs), None, self._timeout
+        )
+
+
 def _remember_type(reference: weakref.ref[RRef], done: Any) -> None:
     """A failure is not remembered, since it may be a timeout."""
     with contextlib.suppress(Exception):
@@ -101,7 +117,7 @@ def _remember_type(reference: weakref.ref[RRef], done: Any) -> None:
         if (rref := reference()) is not None:
             future = torch.futures.Future[type]()
             future.set_result(kind)
-            rref._type = future
+            rref._kind, rref._kind_future = kind, future
 
 
 def _reduce_twin(rref: RRef) -> Any:
