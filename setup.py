@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-NO_COMPILER = """memmap_rpc has a compiled core, and building it needs a C compiler and Python's headers.
+NO_COMPILER = """Building memmap_rpc's core needs a C compiler and Python's headers.
   Debian, Ubuntu:  apt install gcc python3-dev
   Fedora, RHEL:    dnf install gcc python3-devel
   conda:           conda install -c conda-forge c-compiler

@@ -33,11 +33,11 @@ SETTINGS = {
     "all-copies-tensorpipe": {"threshold": 0, "mode": "copy", "direct": False},
 }
 
-# Only a test that counts torch's own RRefs may stand here, with its reason and with the test of ours
-# for the same property. These still run with direct=False.
+# Only a test that counts torch's own RRefs may stand here, with its reason and with the test of
+# ours for the same property. These still run with direct=False.
 NOT_FOR_DIRECT_CALLS = {
     "RpcTest.test_rref_timeout": (
-        "It ends by counting the owner's RRefs in torch's table, which a direct remote() is not in.",
+        "It ends by counting the RRefs in torch's table, which a direct remote() is not in.",
         "test_refs.py::test_owner_keeps_a_value_only_while_its_ref_has_a_holder",
     ),
 }

@@ -21,6 +21,7 @@ from memmap_rpc._util import deadlines
 from memmap_rpc.errors import PeerError, SharingError
 
 EDGES = (0, 1, 2, 5, 7, 8, 63, 64, 255, 2**16, 2**31 - 1, 2**32 - 1, 2**61, 2**63 - 1, 2**63, -1)
+RECORD = 1 << 16  # Where a ring's first record is.
 # What building a value from well-formed parts can still raise, as for a key that is a list.
 HARMLESS = (TypeError, ValueError, AttributeError, ImportError)
 
@@ -105,7 +106,7 @@ def tapped_connection():
     def forward():
         packet, fds, _, _ = socket.recv_fds(tap, 4096, 64)
         socket.send_fds(relay, [packet], fds)
-        return [open(fd, "r+b") for fd in fds]  # noqa: SIM115
+        return [open(fd, "r+b") for fd in fds]
 
     with forward()[0] as rings:
         memory = mmap.mmap(rings.fileno(), 1 << 17)
@@ -120,7 +121,9 @@ def test_ring_reader_survives_damage_to_positions_headers_and_handles():
         sender.send(pack(encode(sample(shared)), Policy()), deadlines.after(DEADLINE))
         forward()[0].close()
         # The writer's positions, or the record's header and its handle.
-        damage(memory, rng, *rng.choice([(0, 24), (1 << 16, (1 << 16) + 80)] + [(1 << 16, 65568)]))
+        damage(
+            memory, rng, *rng.choice([(0, 24), (RECORD, RECORD + 32), (RECORD + 32, RECORD + 80)])
+        )
 
         def load(receiver=receiver):
             delivery = receiver.poll()

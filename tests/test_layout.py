@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 from harness import python
@@ -49,6 +50,19 @@ def test_layers_that_must_outlive_torchs_rpc_never_import_it():
         forbidden = ["distributed.rpc", "dist.rpc", "import rpc", "from torch import distributed"]
         forbidden += [] if layer == "collectives" else ["torch.distributed"]
         assert len(code) > 5 and not [word for word in forbidden if word in "".join(code)], layer
+
+
+def test_compiled_modules_follow_the_layers_and_have_stubs():
+    contract = (PACKAGE.parent / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0]
+    layers = [line.split(" | ") for line in re.findall(r'"(.*)"', contract)]
+    sources = sorted(PACKAGE.glob("*/*.pyx")) + sorted(PACKAGE.glob("*/*.pxd"))
+    assert len(sources) > 20
+    for source in sources:
+        assert source.suffix == ".pxd" or source.with_suffix(".pyi").exists()
+        own = next(depth for depth, names in enumerate(layers) if source.parent.name in names)
+        allowed = {source.parent.name}.union(*layers[own + 1 :])
+        used = re.findall(r"from memmap_rpc(?:\.| import )(\w+)", source.read_text())
+        assert set(used) <= allowed, source.name
 
 
 def test_importing_starts_no_thread_and_patches_nothing():

@@ -25,6 +25,7 @@ from harness import (
     large,
     live,
     processes,
+    python,
     succeed,
     torchrun,
     via_async,

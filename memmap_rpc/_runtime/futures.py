@@ -16,8 +16,8 @@ _Native = torch._C.Future
 class CallFuture(torch.futures.Future[Any]):
     """A future that Python completes. Torch's C++ code cannot tell that such a one has failed.
 
-    If it belongs to a call, a thread that waits for it reads the reply itself, and yields to Ctrl-C.
-    Its callbacks run in the runtime's pool.
+    If it belongs to a call, a thread that waits for it reads the reply itself, and yields to
+    Ctrl-C. Its callbacks run in the runtime's pool.
     """
 
     call: Call | None = None

@@ -267,7 +267,8 @@ class Peer(Client):
                 self.held.difference_update(number for _, number in self.dropped[:])
                 self.dropped.clear()
             elif not self.tell(kinds.VOID, (), 0):
-                return self._flush_soon()
+                self._flush_soon()
+                return
 
     def tell(self, kind: int, items: Sequence[Any], deadline: float) -> bool:
         """Send a request that is only a note. Returns False if it could not be sent."""

@@ -72,7 +72,7 @@ class Runtime:
         return self.table.get(next(self.ids)).id
 
     def take(self, ref_id: int, sender: Peer) -> Delivery:
-        """The message that `sender` has stored under this id, as word of that came by another way."""
+        """The message that `sender` has stored under this id, and named by another transport."""
         if (owned := self.table.find(ref_id)) is None or not owned.is_ready:
             self.catch_up(sender)
             owned = self.table.find(ref_id)
@@ -107,7 +107,7 @@ class Runtime:
         return any(p.is_waiting() for p in list(self._peers.values())) or self.callbacks.is_busy
 
     def close(self, deadline: float) -> None:
-        """Fail the calls in flight, and wait until `deadline` for the functions that are running."""
+        """Fail the calls in flight, and wait until `deadline` for running functions."""
         if self.is_closed:
             return
         self.is_closed = True

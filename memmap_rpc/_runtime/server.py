@@ -90,7 +90,8 @@ class Server:
         except BaseException as error:
             result = Failure.reported(error, self._host.describe(self._runtime.name))
         if type(result) is Later:
-            return result.future.add_done_callback(functools.partial(self._finish, inbox, request))
+            result.future.add_done_callback(functools.partial(self._finish, inbox, request))
+            return None
         if kind == kinds.REMOTE:
             if request.lent:
                 diagnostics.note_kept(request, result)
@@ -113,12 +114,13 @@ class Server:
             self._send(inbox, *self._reply(request, result), False)
 
     def _fetch(self, inbox: Inbox, request: Delivery) -> None:
-        owned = request.target
+        owned: Owned = request.target
         if not owned.is_ready:
             pool = self._runtime.pool
             return owned.when_ready(functools.partial(pool.submit, self._fetch, (inbox, request)))
         reply, refs = self._reply(request, owned.value if request.kind == kinds.FETCH else None)
-        request.target = owned = None
+        request.target = None
+        del owned
         return self._send(inbox, reply, refs, not refs)
 
     def _reply(self, request: Delivery, result: Any) -> tuple[Message, Sequence[Any]]:

@@ -111,7 +111,7 @@ class Group:
         return member
 
     def _find_near(self, name: str) -> Member | None:
-        """The kernel's list of sockets answers even when the worker that hosts the store is dead."""
+        """The kernel's list of sockets answers even if the store's host is dead."""
         addresses = net.listening(self._prefix(name))
         return self._near(name, addresses[0]) if addresses else None
 

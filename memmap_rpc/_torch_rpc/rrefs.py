@@ -106,7 +106,11 @@ class _Proxy:
         if method is None or async_target(method) is not None:
             return getattr(internals.RRefProxy(rref, self._call, self._timeout), name)
         return lambda *args, **kwargs: self._call(
-            rref._owner.name, internals.local_invoke, (rref, name, args, kwargs), None, self._timeout
+            rref._owner.name,
+            internals.local_invoke,
+            (rref, name, args, kwargs),
+            None,
+            self._timeout,
         )
 
 

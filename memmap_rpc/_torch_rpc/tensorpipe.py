@@ -233,7 +233,7 @@ def _open(envelope: _Envelope, sender: _Worker) -> Delivery:
 
 
 def _itself(peer: Peer | None) -> _Worker:
-    return peer and (peer.runtime.address, peer.runtime.name)
+    return None if peer is None else (peer.runtime.address, peer.runtime.name)
 
 
 def _parts(obj: Any, envelope: _Envelope) -> _Parts:

@@ -1,4 +1,4 @@
-"""Wires: ordered frames between two ranks, over a connection within a host and over gloo between hosts.
+"""Wires: ordered frames between two ranks, over a connection or, between hosts, over gloo.
 
 A frame is a note, which is a list that JSON can hold, and perhaps a block of bytes.
 """
