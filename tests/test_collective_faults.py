@@ -19,7 +19,7 @@ import memmap_rpc
 from memmap_rpc import _memory as memory
 from memmap_rpc._memory import libc
 from memmap_rpc.collectives import backend, flat
-from memmap_rpc.errors import MismatchError, PeerError, UnsupportedError
+from memmap_rpc.errors import BrokenError, ClosedError, MismatchError, PeerError, UnsupportedError
 
 
 @group(3)
@@ -106,7 +106,7 @@ def test_dead_rank_is_named_long_before_the_timeout(rank, victim, way):
         threading.Timer(0.2, die).start()
     with pytest.raises(RuntimeError, match=f"rank {victim} died"):
         WAYS_TO_WAIT[way]()
-    with pytest.raises(PeerError, match=f"rank {victim} died"):
+    with pytest.raises(BrokenError, match=f"rank {victim} died"):
         dist.barrier()
     dist.destroy_process_group()
 
@@ -135,8 +135,21 @@ def test_rank_that_ends_in_good_order_fails_only_those_who_wait_for_it(rank):
     eventually(lambda: dist.group.WORLD.group.mesh.left)
     dist.recv(tensor.zero_(), 0) if rank else dist.send(tensor, 1)
     assert (tensor == 3).all()
-    with pytest.raises(PeerError, match="2 left the group"):
+    with pytest.raises(BrokenError, match="2 left the group"):
         dist.barrier()
+
+
+@group()
+def test_closing_a_group_is_told_from_losing_a_rank(rank):
+    other = dist.new_group()
+    dist.barrier(other)
+    if rank:
+        dist.destroy_process_group(other)
+    with pytest.raises(PeerError) as caught:
+        other.allreduce([torch.ones(1)]).wait()
+    assert isinstance(caught.value, ClosedError) == (rank == 1)
+    assert isinstance(caught.value, BrokenError) == (rank == 0)
+    dist.barrier()
 
 
 @group()
@@ -176,7 +189,7 @@ def test_teardown_leaves_nothing(rank):
     def footprint():
         gc.collect()
         memory.settle()
-        threads = [t for t in threading.enumerate() if "janitor" not in t.name]
+        threads = [t for t in threading.enumerate() if "timer" not in t.name]
         return len(threads), psutil.Process().num_fds(), sum(arena_files().values())
 
     dist.barrier()

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -31,7 +32,6 @@ def test_apex_learns_resumes_and_survives_a_killed_actor(tmp_path):
 def test_help_does_not_import_torch():
     program = """
 import contextlib, sys
-from memmap_rpc._memory import libc
 from memmap_rpc._cli import main
 for argv in (["--help"], ["bench", "--help"], ["run", "--help"], ["doctor", "--help"]):
     with contextlib.suppress(SystemExit):
@@ -54,6 +54,13 @@ def test_bench_measures_every_contender_and_writes_each_format(tmp_path, capfd):
     assert files["png"].read_bytes().startswith(b"\x89PNG")
     out = capfd.readouterr().out
     assert "speed-up" in out and "cores" in out and "torch 2." in out
+
+
+def test_bare_bench_is_a_short_table_that_starts_with_the_reference_program(capfd):
+    assert main(["bench"]) == 0
+    lines = capfd.readouterr().out.splitlines()
+    rows = [line for line in lines if re.search(r"[\d,.]+x", line) and " us" in line]
+    assert len(lines) < 15 and "Reference program" in rows[0] and "Empty rpc_sync" in rows[-1]
 
 
 def one_rank(argv):

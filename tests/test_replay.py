@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from tensordict import TensorDict
 
 from memmap_rpc import ReplayBuffer
-from memmap_rpc.errors import MemmapRpcError, Stopped
+from memmap_rpc.errors import ClosedError, MemmapRpcError, Stopped
 from memmap_rpc.replay import priorities, ring
 
 EXAMPLE = {"obs": np.zeros(3, np.float32), "action": 0, "next": {"reward": 0.0, "done": False}}
@@ -344,10 +344,11 @@ def test_stop_and_close_wake_every_waiter(ending, waiting):
     calls = [waiting(empty, "sample", 1), waiting(full, "add", {"n": 1})]
     for buffer, call in zip((empty, full), calls, strict=True):
         getattr(buffer, ending)()
-        with pytest.raises(Stopped):
+        with pytest.raises(Stopped) as woken:
             call.result(DEADLINE)
-        with pytest.raises(Stopped):
+        with pytest.raises(Stopped) as later:
             buffer.add({"n": 1})
+        assert {isinstance(e.value, ClosedError) for e in (woken, later)} == {ending == "close"}
     assert ending == "close" or (full.stats().stopped and len(full) == 1)
 
 

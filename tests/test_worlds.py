@@ -11,7 +11,7 @@ import torch.distributed as dist
 from harness import DEADLINE, EXAMPLES, MIB, die, eventually, free_port, processes, python, succeed
 
 from memmap_rpc.collectives import BrokenWorldException, WorldManager, communicator
-from memmap_rpc.errors import MismatchError, UnsupportedError
+from memmap_rpc.errors import BrokenError, ClosedError, MismatchError, UnsupportedError
 
 BACKENDS = ["memmap", "gloo"]
 SUM = dist.ReduceOp.SUM
@@ -194,7 +194,9 @@ async def leave(manager, name):
     await asyncio.sleep(0)
     second.remove_world(name)
     errors = await asyncio.gather(*calls, return_exceptions=True)
-    assert [type(error) for error in errors] == [BrokenWorldException] * 2
+    assert all(isinstance(error, BrokenWorldException) for error in errors)
+    assert [isinstance(error, BrokenError) for error in errors] == [True, False]
+    assert [isinstance(error, ClosedError) for error in errors] == [False, True]
     assert second.cleanup() is None and manager.communicator.is_broken(name)
 
 

@@ -203,7 +203,9 @@ cdef class _Packer:
         self.sizes.views += 1
         self.carried.append(entry.tensor)
 
-    cdef add_view(self, Entry entry, size_t piece, reason, int64_t offset, tuple strides, int flags):
+    cdef add_view(
+        self, Entry entry, size_t piece, reason, int64_t offset, tuple strides, int flags
+    ):
         """Without `strides`, the view has the tensor's own."""
         cdef int64_t number
         cdef View view

@@ -128,8 +128,8 @@ cdef class Delivery:
                         storages = storages or {}
                         found = storages.get(view.piece)
                         if found is None:
-                            found = self.storage_of(pieces + view.piece * sizeof(Piece), inline_data)
-                            storages[view.piece] = found
+                            source = pieces + view.piece * sizeof(Piece)
+                            found = storages[view.piece] = self.storage_of(source, inline_data)
                         storage, room, segment = <tuple>found
                         if view.offset < 0 or (
                             product_overflows(view.offset, itemsize, &end)

@@ -50,9 +50,9 @@ cpdef Encoded encode(value, dialect=None):
     encoder.dialect = plain_dialect if dialect is None else dialect
     if not encoder.put(value, 0):
         return pickler.dumps(value, encoder.dialect)
-    payload = encoder.out.data[: encoder.out.size]
     cdef Encoded encoded = Encoded.__new__(Encoded)
-    encoded.payload, encoded.entries, encoded.refs = payload, encoder.entries or (), encoder.refs or ()
+    encoded.payload = encoder.out.data[: encoder.out.size]
+    encoded.entries, encoded.refs = encoder.entries or (), encoder.refs or ()
     return encoded
 
 
@@ -63,7 +63,8 @@ def decode(bytes payload, tensors=(), refs=()):
 cdef object decode_at(const char* data, size_t nbytes, tensors, refs):
     cdef Reader reader = Reader(data, nbytes)
     if nbytes and <uint8_t>data[0] == PICKLE:
-        return pickler.loads(PyMemoryView_FromMemory(<char*>data, nbytes, PyBUF_READ), tensors, refs)
+        pickled = PyMemoryView_FromMemory(<char*>data, nbytes, PyBUF_READ)
+        return pickler.loads(pickled, tensors, refs)
     value = _get(&reader, tensors, refs, 0)
     if reader.left:
         malformed("it goes on after its value")

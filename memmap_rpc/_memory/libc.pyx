@@ -184,7 +184,9 @@ def punch_hole(int fd, long offset, long nbytes):
 
 # Locks on bytes of a file. They belong to an open-file description, and end when it is closed.
 
-cdef int set_lock(int fd, int command, short kind, long long start, long long length) noexcept nogil:
+cdef int set_lock(
+    int fd, int command, short kind, long long start, long long length
+) noexcept nogil:
     """Returns -1 on failure, and otherwise the kind of lock that the kernel answers with."""
     cdef flock request
     memset(&request, 0, sizeof(request))

@@ -5,7 +5,8 @@ cdef extern from * nogil:
     """
     #include <stdatomic.h>
     #include <stdint.h>
-    #define mm_load(bits, p) atomic_load_explicit((_Atomic uint##bits##_t *)(p), memory_order_acquire)
+    #define mm_load(bits, p) \
+        atomic_load_explicit((_Atomic uint##bits##_t *)(p), memory_order_acquire)
     #define mm_store(bits, p, v) \
         atomic_store_explicit((_Atomic uint##bits##_t *)(p), v, memory_order_release)
     #define mm_load32(p) mm_load(32, p)

@@ -40,6 +40,7 @@ cdef extern from "<sys/socket.h>" nogil:
 VERSION = 2
 cdef bytes GREETING = b"%cmrpc" % packets.HELLO
 cdef double SWEEP_SECONDS = 1.0
+cdef size_t FILE_BYTES = 2 * ring.RING_BYTES
 
 
 cdef struct Header:
@@ -64,7 +65,7 @@ cdef class _Mapping:
 
     def __dealloc__(self):
         if self.address:
-            munmap(<void*>self.address, 2 * ring.RING_BYTES)
+            munmap(<void*>self.address, FILE_BYTES)
 
 
 cdef class Connection:
@@ -82,7 +83,7 @@ cdef class Connection:
 
     def open(self, bytes label=b""):
         """Make the rings. Messages can follow at once, even if the other end has yet to accept."""
-        cdef Descriptor file = Descriptor(libc.sealed_memfd("memmap_rpc rings", 2 * ring.RING_BYTES))
+        cdef Descriptor file = Descriptor(libc.sealed_memfd("memmap_rpc rings", FILE_BYTES))
         cdef bytes hello = GREETING + bytes([VERSION]) + label
         self.map_rings(file.get(), True)
         self.incoming.control.reader = self.outgoing.control.reader = ring.DOORBELL
@@ -92,8 +93,9 @@ cdef class Connection:
 
     cdef map_rings(self, int fd, bint is_opener):
         cdef _Mapping mapping = _Mapping()
-        mapping.address = libc.map_shared(fd, 2 * ring.RING_BYTES)
-        first, second = Ring(mapping, mapping.address), Ring(mapping, mapping.address + ring.RING_BYTES)
+        mapping.address = libc.map_shared(fd, FILE_BYTES)
+        first = Ring(mapping, mapping.address)
+        second = Ring(mapping, mapping.address + ring.RING_BYTES)
         self.outgoing, self.incoming = (first, second) if is_opener else (second, first)
 
     # Sending.
@@ -221,7 +223,7 @@ cdef class Connection:
         return delivery
 
     def poll(self):
-        """The next message, or else None, and then `fileno` turns readable when there may be one."""
+        """The next message. After None, `fileno` turns readable when there may be one."""
         self.pump()
         while (delivery := self.take()) is None:
             if self.has_hung_up or self.is_closed():
@@ -262,7 +264,7 @@ cdef class Connection:
         if not descriptors:
             raise PeerError("Cannot accept a connection: too many open files. Raise ulimit -n.")
         fd = descriptors[0].fileno()
-        if not libc.is_sealed(fd) or libc.file_size(fd) != 2 * ring.RING_BYTES:
+        if not libc.is_sealed(fd) or libc.file_size(fd) != FILE_BYTES:
             raise PeerError("Refused a connection whose file does not hold two rings.")
         try:
             self.map_rings(fd, False)
@@ -272,7 +274,9 @@ cdef class Connection:
 
     cdef bint arm(self) noexcept:
         """Ask for the doorbell. Returns whether an urgent record is there already."""
-        return self.incoming is not None and not self.is_closed() and self.incoming.ask_for(ring.DOORBELL)
+        if self.incoming is None or self.is_closed():
+            return False
+        return self.incoming.ask_for(ring.DOORBELL)
 
     cdef void disarm(self) noexcept:
         if self.incoming is not None and not self.is_closed():
@@ -303,8 +307,8 @@ cdef class Connection:
             return None
         source.consume(&header, sizeof(header))
         if unread < (
-            sizeof(header) + sizeof(handle) * <uint64_t>header.handles + 8 * <uint64_t>header.evicted
-            + header.note_bytes + header.body_bytes
+            sizeof(header) + sizeof(handle) * <uint64_t>header.handles
+            + 8 * <uint64_t>header.evicted + header.note_bytes + header.body_bytes
         ):
             malformed("its record is longer than what was written")
         cdef Delivery delivery = Delivery.__new__(Delivery)

@@ -86,7 +86,8 @@ cdef class Exports:
         self.by_segment[segment.serial] = export
         export.is_used = True
         cdef Handle handle = Handle(
-            export.number, segment.id, region.generation, region.offset, region.nbytes, region.slot, 0
+            export.number, segment.id, region.generation, region.offset, region.nbytes,
+            region.slot, 0,
         )
         if export.descriptor is not None:
             handle.pin = export.pins.get(handle.slot, 0)
@@ -171,7 +172,9 @@ cdef class Pinned:
         if self.source is None:
             raise PeerError("Refused a message that names a descriptor that did not come with it.")
         if self.source.descriptor is None:
-            raise SharingError("Cannot receive shared memory: too many open files. Raise ulimit -n.")
+            raise SharingError(
+                "Cannot receive shared memory: too many open files. Raise ulimit -n."
+            )
         file = self.source.file
         if file is not None and not at.arena and <object>at.offset + at.nbytes <= file.size:
             return memory.Region(file, at.offset, at.nbytes)  # Its sender has checked its length.

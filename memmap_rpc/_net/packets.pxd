@@ -6,7 +6,10 @@ cdef extern from * nogil:
     #include <string.h>
     #include <sys/socket.h>
     #define MM_MAX_FDS 64
-    typedef union { struct cmsghdr header; char bytes[CMSG_SPACE(MM_MAX_FDS * sizeof(int))]; } mm_fds;
+    typedef union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(MM_MAX_FDS * sizeof(int))];
+    } mm_fds;
 
     static inline ssize_t mm_send(int sock, const void *data, size_t size, int *fds, int count) {
         mm_fds control = {{CMSG_LEN(count * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
