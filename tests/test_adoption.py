@@ -59,6 +59,25 @@ def test_no_write_is_lost_when_the_writer_sleeps_while_its_helper_threads_work()
         assert is_shared(count_while(share, WRITERS["a lasting view"], rows=1, length=4 * MIB))
 
 
+def keep_adding_through_data(tensor, counts, stop):
+    while not stop.is_set():
+        tensor.data[:16].add_(1)
+        counts.append(1)
+        time.sleep(1e-4)
+
+
+def test_no_write_is_lost_that_leaves_neither_a_view_nor_a_version_behind():
+    for _ in range(10):
+        tensor, counts, stop = torch.empty(4 * MIB).mul(0).nan_to_num(), [], threading.Event()
+        thread = threading.Thread(target=keep_adding_through_data, args=(tensor, counts, stop))
+        thread.start()
+        time.sleep(0.005)
+        assert is_shared(share(tensor))
+        stop.set()
+        thread.join(DEADLINE)
+        assert tensor[0] == len(counts)
+
+
 @world(routes=["direct"], noisy=True)
 def test_storage_is_copied_and_counted_if_another_thread_stays_busy():
     adoption._PATIENCE_SECONDS = 0.02

@@ -140,6 +140,19 @@ def test_failure_of_an_async_function_is_raised_and_never_returned():
             call(1, return_no_future)
 
 
+@rpc.functions.async_execution
+def relay_a_failure():
+    return rpc.rpc_async(1, raise_it, (ValueError,))
+
+
+@world(noisy=True)
+def test_relayed_failure_is_raised_in_a_caller_that_is_not_enabled():
+    memmap_rpc.disable()
+    for call in CALLS:
+        with pytest.raises(ValueError, match="raise_it"):
+            call(1, relay_a_failure)
+
+
 @world(noisy=True)
 def test_default_and_per_call_timeouts():
     via_sync(1, int)

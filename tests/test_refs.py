@@ -259,6 +259,17 @@ def test_dead_holders_refs_are_released_and_a_dead_owner_is_named():
             use()
 
 
+@fragile_world(routes=["direct"])
+def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
+    rref = new_rref(1)
+    for _ in range(3):
+        via_sync(1, bool, rref)
+    eventually(lambda: forks() == 1)
+    kill(1)
+    del rref
+    eventually(lambda: not labels_alive())
+
+
 @world(routes=["direct"])
 def test_owner_keeps_a_value_only_while_its_ref_has_a_holder():
     rref = rpc.remote(1, Value, (1,))

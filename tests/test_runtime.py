@@ -26,8 +26,9 @@ from harness import (
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
 from torch.distributed import rpc
 
+import memmap_rpc
 from memmap_rpc._runtime import peer as peer_module
-from memmap_rpc._util import deadlines
+from memmap_rpc._util import deadlines, timer
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 gate = threading.Event()
@@ -50,7 +51,7 @@ def peer(worker):
     return worker[1]
 
 
-def wait_at_gate():
+def wait_at_gate(*_):
     assert gate.wait(DEADLINE)
 
 
@@ -165,6 +166,77 @@ def test_calls_to_a_stopped_peer_queue_only_up_to_a_bound(worker):
     threading.Timer(0.2, os.kill, (process.pid, signal.SIGCONT)).start()
     assert call(peer, len, data) == 100_000
     assert torch.futures.wait_all(futures) == [100_000] * 167
+
+
+def test_call_that_had_to_wait_for_room_still_times_out(worker):
+    process, peer = worker
+    call(peer, int)
+    os.kill(process.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    for _ in range(167):
+        submit(peer, len, bytes(100_000), timeout=0.2)  # The timer runs during the next send.
+    threading.Timer(0.4, os.kill, (process.pid, signal.SIGCONT)).start()
+    future = submit(peer, wait_at_gate, bytes(100_000), timeout=1.5)
+    eventually(future.done)
+    with pytest.raises(RuntimeError, match="set timeout"):
+        future.wait()
+
+
+def test_queued_calls_keep_no_descriptor_each(worker):
+    process, peer = worker
+    tensors = [memmap_rpc.zeros(1024 << size) for size in range(12)]  # An arena for each.
+    futures = [submit(peer, wait_at_gate, tensors[number % 12]) for number in range(600)]
+    call(peer, int)
+    assert psutil.Process(process.pid).num_fds() < 100
+    call(peer, open_gate)
+    assert torch.futures.wait_all(futures) == [None] * 600
+
+
+class SlowToFree:
+    def __del__(self):
+        wait_at_gate()
+
+
+def test_destructor_of_a_dropped_value_holds_up_no_call(peer):
+    ref = remote(peer, SlowToFree)
+    ref._owner.creation_of(ref).wait()
+    del ref
+    assert call(peer, open_gate, timeout=10) is None
+
+
+def values_owned():
+    return len(here["runtime"].table)
+
+
+def test_drops_are_sent_even_if_the_timer_overtakes_the_thread_that_set_it(caller, monkeypatch):
+    call_later = timer.call_later
+    monkeypatch.setattr(timer, "call_later", lambda *job: (call_later(*job), time.sleep(0.05)))
+    with workers(caller) as start, runtime("onlooker") as onlooker:
+        _, peer = start("callee")
+        for _ in range(3):
+            assert remote(peer, int).to_here() == 0
+            eventually(lambda: not call(onlooker.peer(peer.address, "callee"), values_owned))
+
+
+def early_drops():
+    return sum(len(owned.early) for owned in list(here["runtime"].table._owned.values()))
+
+
+def test_owner_keeps_up_with_a_ref_that_is_forwarded_again_and_again(caller):
+    with workers(caller) as start, runtime("onlooker") as onlooker:
+        (_, owner), (_, user) = start("owner"), start("user")
+        ref = remote(owner, int)
+        for _ in range(5000):
+            call(user, bool, ref)
+        eventually(lambda: call(onlooker.peer(owner.address, "owner"), early_drops) < 500)
+        assert ref.to_here() == 0
+
+
+def test_ref_of_a_closed_runtime_is_refused_and_the_callee_is_not_blamed(peer):
+    with runtime("earlier") as earlier:
+        ref = earlier.own(1)
+    with pytest.raises(ClosedError, match="a group that has been shut down"):
+        call(peer, identity, ref)
 
 
 def shrink_backlog():

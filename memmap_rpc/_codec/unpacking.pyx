@@ -54,6 +54,14 @@ cdef class Delivery:
     def __init__(self, bytes body not None, handles=()):
         self.body, self.handles = body, handles
 
+    def hold(self):
+        """Lease the regions now, since handles that wait may each keep a descriptor open."""
+        for handle in self.handles:
+            try:
+                handle.claim()
+            except Exception:
+                pass  # `load` raises it again.
+
     def written_copy(self):
         """Why a copy that has been written to since `load` is one. This lets go of the copies."""
         copies, self.copies = self.copies, ()

@@ -59,13 +59,9 @@ def adopt(tensor: torch.Tensor, role: Role) -> int | None:
         address, nbytes = storage.data_ptr(), storage.nbytes()
         vacate = nbytes >= _MIN_VACATED_BYTES
         shift = address % libc.PAGE if vacate else 0
-        swap = storage._swap_data_ptr_  # type: ignore[attr-defined]
-        if _is_untouched(tensor, storage):
-            swap(other := buffer_over(region := pool.copy_of(address, nbytes, shift=shift)))
-        else:
-            other = buffer_over(region := pool.empty(nbytes, shift=shift))
-            if not quiescence.move(region.address, address, nbytes, swap, other, _PATIENCE_SECONDS):
-                return None
+        other = buffer_over(region := pool.empty(nbytes, shift=shift))
+        if not quiescence.move(tensor, storage, other, _PATIENCE_SECONDS):
+            return None
         mark(storage, region, role)
         old = _OldBuffer(other, region)
         weakref.finalize(region, old.free).atexit = False
@@ -73,19 +69,6 @@ def adopt(tensor: torch.Tensor, role: Role) -> int | None:
             _waiting.append(weakref.ref(old))
             _vacator.arm()
         return nbytes
-
-
-def _is_untouched(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    """Whether `tensor` is all of its storage, has no views, and was never changed in place.
-
-    That is the usual result of a computation. It moves without waiting for other threads.
-    """
-    return (
-        tensor.nbytes == storage.nbytes()
-        and torch._C._storage_Use_Count(storage._cdata) == 2  # The tensor, and `storage` itself.
-        and not tensor.is_inference()
-        and tensor._version == 0
-    )
 
 
 def _lock_of(storage: torch.UntypedStorage) -> threading.Lock:

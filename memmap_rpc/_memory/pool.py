@@ -57,7 +57,7 @@ class Pool:
         libc.zero(region.address, warm)
         return region
 
-    def copy_of(self, address: int, nbytes: int, *, shift: int = 0) -> Region:
+    def copy_of(self, address: int, nbytes: int) -> Region:
         """A block with a copy of the bytes at `address`."""
 
         def write(region: Region, done: int) -> None:
@@ -66,7 +66,7 @@ class Pool:
                 rest = libc.view(address + done, nbytes - done)
                 done += os.pwrite(region.segment.fd, rest, region.offset + done)
 
-        region, warm = self._allocate(nbytes, shift, write)
+        region, warm = self._allocate(nbytes, 0, write)
         libc.copy(region.address, address, warm)
         return region
 

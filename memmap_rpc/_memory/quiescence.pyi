@@ -1,13 +1,8 @@
-from collections.abc import Callable
-from typing import TypeVar
-
-_T = TypeVar("_T")
+import torch
 
 def move(
-    target: int,
-    source: int,
-    nbytes: int,
-    swap: Callable[[_T], object],
-    argument: _T,
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    other: torch.UntypedStorage,
     patience: float,
 ) -> bool: ...

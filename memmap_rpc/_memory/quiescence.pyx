@@ -18,6 +18,8 @@ from libc.string cimport memcpy, strrchr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_file
 from posix.unistd cimport close, read, usleep
 
+import torch
+
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
 
@@ -28,24 +30,29 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_getcpuclockid(pthread_t thread, int* clock)
 
 
-def move(size_t target, size_t source, size_t nbytes, swap, argument, double patience):
-    """Copy the bytes and call `swap(argument)`, a C function, while all other threads rest.
+def move(tensor, storage, other, double patience):
+    """Copy the storage of `tensor` into `other` and swap their buffers, while other threads rest.
 
     Returns False, having done neither, if they do not come to rest within `patience` seconds.
     """
     cdef list openmp = _openmp_code()
     cdef double deadline = now() + patience
+    cdef size_t nbytes = storage.nbytes()
+    # The usual result of a computation is all of its storage, has no views, and was never changed
+    # in place. So no operation that is under way can be writing to it, unless it is the first.
+    cdef bint is_new = tensor.nbytes == nbytes and not tensor.is_inference() and not tensor._version
     cdef bint was_collecting = PyGC_Disable()
     try:
-        frames = sys._current_frames()  # Its keys are the threads that run Python code.
+        is_new &= torch._C._storage_Use_Count(storage._cdata) == 2  # `tensor` and `storage`.
+        frames = {} if is_new else sys._current_frames()  # By each thread that runs Python code.
         for thread in frames:
             while <pthread_t>thread != pthread_self() and _is_computing(thread, openmp):
                 if now() > deadline:
                     return False
                 usleep(20)
         if nbytes:
-            memcpy(<void*>target, <void*>source, nbytes)
-        swap(argument)
+            memcpy(<void*><size_t>other.data_ptr(), <void*><size_t>storage.data_ptr(), nbytes)
+        storage._swap_data_ptr_(other)
         return True
     finally:
         if was_collecting:

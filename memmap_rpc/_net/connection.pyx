@@ -114,8 +114,8 @@ cdef class Connection:
         """Publish a message, unless there is no room. It is quiet until `wake` is called."""
         if not self.will_sweep and self.outgoing is not None:
             if message.regions or self.outgoing.is_bloated:
-                timer.call_later(SWEEP_SECONDS, self._sweep)
                 self.will_sweep = True
+                timer.call_later(SWEEP_SECONDS, self._sweep)
         if self.has_hung_up or self.is_closed():
             raise self.ending()
         cdef bint was_collecting = PyGC_Disable()

@@ -157,29 +157,41 @@ cdef class Imports:
 
 @cython.no_gc_clear
 cdef class Pinned:
-    """A region of a message that has arrived. The pin ends with this object."""
+    """A region of a message that has arrived. The pin ends with this object, or with `claim`."""
 
     cdef Handle handle
     cdef _Import source
     cdef Descriptor pinned_by
+    cdef object region
 
     def __dealloc__(self):
+        self.unpin()
+
+    cdef unpin(self):
         if self.pinned_by is not None:
             _set_pin(self.pinned_by, &self.handle, F_UNLCK)
+        self.pinned_by = self.source = None
 
     def claim(self):
+        source = self.source  # Another thread may be claiming too.
+        if self.region is None:
+            self.region = self.lease(source)
+            self.unpin()
+        return self.region
+
+    cdef lease(self, _Import source):
         cdef Handle* at = &self.handle
-        if self.source is None:
+        if source is None:
             raise PeerError("Refused a message that names a descriptor that did not come with it.")
-        if self.source.descriptor is None:
+        if source.descriptor is None:
             raise SharingError(
                 "Cannot receive shared memory: too many open files. Raise ulimit -n."
             )
-        file = self.source.file
+        file = source.file
         if file is not None and not at.arena and <object>at.offset + at.nbytes <= file.size:
             return memory.Region(file, at.offset, at.nbytes)  # Its sender has checked its length.
         fields = at.arena, at.slot, at.generation, at.offset, at.nbytes
-        region = memory.claim(self.source.descriptor.get(), fields)
+        region = memory.claim(source.descriptor.get(), fields)
         if not at.arena:
-            self.source.file = region.segment
+            source.file = region.segment
         return region

@@ -25,6 +25,7 @@ from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
 
 cdef enum:
     MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
+    MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
 
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
 
@@ -138,6 +139,7 @@ cdef class Client:
     cdef Ring led  # The ring that the leader waits on.
     cdef Spinner spinner
     cdef int senders
+    cdef uint32_t quiet_posts
     cdef readonly set held  # Tokens stay here until the owner has been told of their end.
     cdef readonly list dropped
     cdef readonly dict unopened  # The notes of replies, by id, until their refs are registered.
@@ -165,16 +167,17 @@ cdef class Client:
     def post(self, Message message, items, double deadline, bint is_quiet=False):
         """Send a request that has no reply."""
         connection = self.send(message, items, deadline, None)
-        if not is_quiet:
+        self.quiet_posts += is_quiet
+        if not is_quiet or self.quiet_posts % MAX_QUIET == 0:
             connection.wake()
 
     def start(self, Message message, items, double deadline, callback=None):
         """Send a request, and return its Call."""
         cdef Call call = self.new_call(message, deadline)
         call.callback = callback
+        self.send(message, items, deadline, call).wake()
         if deadline < self.next_check:
             self._check_at(deadline)
-        self.send(message, items, deadline, call).wake()
         if callback is None:
             self.drain()  # Quiet replies wait for this.
         return call

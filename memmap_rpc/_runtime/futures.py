@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -21,6 +22,11 @@ class CallFuture(torch.futures.Future[Any]):
     """
 
     call: Call | None = None
+
+    @staticmethod
+    def stand_for(failure: Failure) -> Any:
+        """What C++ code takes for the value of a failed future. An adapter may replace this."""
+        return failure
 
     def wait(self) -> Any:
         if self.call is not None:
@@ -44,9 +50,10 @@ class CallFuture(torch.futures.Future[Any]):
 def fail(future: torch.futures.Future[Any], error: BaseException) -> None:
     # Not set_exception: the error's traceback would hold the future, in a cycle that passes
     # through C++ and so is never collected.
-    _Native._set_unwrap_func(future, _raise)
-    future.set_result(Failure(str(error), type(error)))
+    failure = Failure(str(error), type(error))
+    _Native._set_unwrap_func(future, functools.partial(_raise, failure))
+    future.set_result(CallFuture.stand_for(failure))
 
 
-def _raise(failure: Any) -> NoReturn:
+def _raise(failure: Failure, _: object) -> NoReturn:
     raise failure.exception()

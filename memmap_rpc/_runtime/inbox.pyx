@@ -38,10 +38,6 @@ cdef class Inbox(Source):
     def label(self):
         return self.connection.label
 
-    @property
-    def is_saturated(self):
-        return self.lane.running >= self.lane.limit
-
     def _on_event(self):
         try:
             self.connection.pump()
@@ -61,6 +57,8 @@ cdef class Inbox(Source):
                         continue
                 queues = request.kind == ASYNC_CALL or request.kind == REMOTE
                 job = self.pool.admit(self.run, (self, request), self.lane if queues else None)
+                if job is None:
+                    request.hold()
             # It may have hung up after the ring was last looked at.
             if job is None and self.connection.has_hung_up and self.unread() == 0:
                 self.close()

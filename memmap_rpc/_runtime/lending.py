@@ -15,7 +15,7 @@ from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.client import Token
 from memmap_rpc._runtime.refs import Ref
 from memmap_rpc._util import deadlines
-from memmap_rpc.errors import BrokenError
+from memmap_rpc.errors import BrokenError, ClosedError
 
 if TYPE_CHECKING:
     from memmap_rpc._runtime.peer import Peer
@@ -67,7 +67,7 @@ def leave_with(to: Peer, data: Any, deadline: float) -> StandIn:
 def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
     owner, runtime = ref._owner, to.runtime
     if owner.runtime is not runtime:
-        raise CutOffError(f"Cannot send {ref}: it belongs to a group that has been shut down.")
+        raise ClosedError(f"Cannot send {ref}: it belongs to a group that has been shut down.")
     token = next(runtime.ids)
     if ref._owned is not None:
         runtime.table.grant(ref._owned, token, to, owner)
@@ -83,14 +83,13 @@ def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
 
 def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
     """The refs that a list stands for. This does not block."""
-    refs, table, new_ref = [], runtime.table, runtime.host.ref_class
+    refs: list[Any] = []
+    table, new_ref = runtime.table, runtime.host.ref_class
     for item in items:
         if type(item) is int:
             refs.append(new_ref(runtime.itself, item, None, table.get(item)))
-        elif item[0] == _STAND_IN:
-            refs.append(table.get(item[1]).value.refs[0])
-        elif item[0] == _FOREIGN:
-            refs.append(runtime.host.import_ref(item[1]))
+        elif item[0] != _GIVEN:
+            refs.append(None)
         else:
             _, ref_id, token, address, name = item
             if (owner := runtime.peer(address, name)) is runtime.itself:
@@ -98,6 +97,12 @@ def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
                 table.drop([(ref_id, token)])
             else:
                 refs.append(new_ref(owner, ref_id, Token(owner, ref_id, token), None))
+    # Foreign refs come last, since they can fail, and the tokens must end even then.
+    for position, item in enumerate(items):
+        if refs[position] is None and item[0] == _STAND_IN:
+            refs[position] = table.get(item[1]).value.refs[0]
+        elif refs[position] is None:
+            refs[position] = runtime.host.import_ref(item[1])
     return refs
 
 

@@ -34,7 +34,7 @@ class Owned:
         self.id, self.value = ref_id, value
         # The holder and the giver of each token. The creator's is None until its call is read.
         self.tokens: dict[int, tuple[Peer, Peer] | None] = {}
-        self.early: frozenset[int] = frozenset()
+        self.early: set[int] = set()
         self._waiters: list[Callable[[], object]] = []
 
     @property
@@ -93,7 +93,7 @@ class Table:
         """Count a token. The giver has one too, or is the owner, so this frees nothing."""
         with self._lock:
             if token in owned.early:
-                owned.early -= {token}
+                owned.early.remove(token)
             elif not holder.is_reaped:
                 self._owned[owned.id] = holder.holdings[token] = owned
                 owned.tokens[token] = holder, giver
@@ -108,7 +108,7 @@ class Table:
                 if (owned := self.find(ref_id) if if_known else self.get(ref_id)) is None:
                     continue
                 if token not in owned.tokens:
-                    owned.early |= set() if if_known else {token}
+                    owned.early.update(() if if_known else (token,))
                     continue
                 if parties := owned.tokens.pop(token):
                     del parties[0].holdings[token]

@@ -169,8 +169,10 @@ class Peer(Client):
         return value
 
     def _receive_refs(self, reply: Delivery) -> None:
-        reply.refs = lending.receive(decode(reply.note), self.runtime)
-        del self.unopened[reply.id]
+        try:
+            reply.refs = lending.receive(decode(reply.note), self.runtime)
+        finally:
+            del self.unopened[reply.id]
 
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, net.ENDED) and not self.is_dead:
@@ -194,8 +196,8 @@ class Peer(Client):
 
     def _check_at(self, deadline: float) -> None:
         # Not more often than this: each check looks at every call in flight.
-        timer.call_later(max(deadline - time.monotonic(), 0.005), self._check)
         self.next_check = min(self.next_check, deadline)
+        timer.call_later(max(deadline - time.monotonic(), 0.005), self._check)
 
     def _check(self) -> None:
         if time.monotonic() >= self.next_check:
@@ -256,9 +258,9 @@ class Peer(Client):
     # Tokens.
 
     def _flush_soon(self) -> None:
+        self.will_flush = True  # First, since the timer may run before this thread goes on.
         if not self.runtime.is_closed:
             timer.call_later(_FLUSH_SECONDS, self._flush)
-        self.will_flush = True
 
     def _flush(self) -> None:
         self.will_flush = False

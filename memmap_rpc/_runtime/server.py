@@ -11,6 +11,7 @@ import torch
 
 from memmap_rpc import _net as net
 from memmap_rpc._codec import CarrierNeededError, Delivery, Message, decode, encode, pack
+from memmap_rpc._memory import SharedTensor
 from memmap_rpc._runtime import diagnostics, kinds, lending
 from memmap_rpc._runtime.execution import Later, execute
 from memmap_rpc._runtime.failures import Failure
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from memmap_rpc._runtime.runtime import Runtime
 
 _NO_NOTE: tuple[Sequence[Any], Sequence[Any]] = (), ()
+_INERT = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor, SharedTensor})
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -31,7 +33,7 @@ class Server:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._host, self._table = runtime, runtime.host, runtime.table
         self.inboxes: set[Inbox] = set()
-        self._freed: list[Owned] = []  # Dropped in a job, since a destructor may block.
+        self._freed: list[Owned] = []
 
     def on_closed(self, inbox: Inbox) -> None:
         self.inboxes.discard(inbox)
@@ -53,7 +55,10 @@ class Server:
         elif not kinds.CALL <= kind <= kinds.FILL:
             raise PeerError("Refused a request of an unknown kind.")
         elif items:
-            request.refs = lending.receive(items, self._runtime)
+            try:
+                request.refs = lending.receive(items, self._runtime)
+            except Exception as error:  # That fails this request, and not the connection.
+                request.refs = Failure.of(error)
         if kind == kinds.REMOTE or kind == kinds.STORE:
             sender = inbox.sender or self._sender(inbox)
             request.target = table.get(request.id)
@@ -61,21 +66,26 @@ class Server:
         if drops:
             self._freed += table.drop(drops)
         if kind <= kinds.AWAIT:
-            if self._freed and inbox.is_saturated:
-                self._runtime.pool.submit(self._freed.clear)
+            if self._freed:
+                self._free()
             return True
         if kind <= kinds.FILL and (owned := table.find(request.id)) is not None:
             request.target = None
+            request.hold()
             owned.set(request)
         elif request.refs:
             self._freed.append(Owned(request.id, request))
         if self._freed:
-            self._runtime.pool.submit(self._freed.clear)
+            self._free()
         return False
 
+    def _free(self) -> None:
+        """A value whose destructor might block is dropped in a job of its own."""
+        freed, self._freed = self._freed, []
+        if not _INERT.issuperset([type(owned.value) for owned in freed]):
+            self._runtime.pool.submit(freed.clear)
+
     def run(self, inbox: Inbox, request: Delivery) -> None:
-        if self._freed:
-            self._freed.clear()
         kind = request.kind
         if kind >= kinds.FETCH:
             return self._fetch(inbox, request)
@@ -85,6 +95,8 @@ class Server:
             torch.set_grad_enabled(True)
         try:
             if request.refs:
+                if type(request.refs) is Failure:
+                    raise request.refs.exception()
                 self._host.await_refs(request.refs)
             result = execute(request, (), self._host.relay)
         except BaseException as error:

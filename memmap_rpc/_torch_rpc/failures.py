@@ -21,6 +21,10 @@ def for_torch(value: Any) -> Any:
     return internals.RemoteException(value.text.encode("unicode_escape").decode(), value.kind)
 
 
+# An `async_execution` function may return our future to torch, which sends its value on.
+CallFuture.stand_for = staticmethod(for_torch)  # type: ignore[method-assign, assignment]
+
+
 def is_lost_connection(error: Exception) -> bool:
     text = str(error)
     # The second is an assertion of torch's, which trips if the connection fails during a send.

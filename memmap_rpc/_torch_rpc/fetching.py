@@ -74,9 +74,9 @@ def raised(value: Any) -> Any:
 def _needs_torch(rref: Any) -> bool:
     if state.group is None or rref.is_owner() or rref in unshared:
         return True
-    if state.group.member(rref.owner_name()) is None:
+    if (owner := state.group.member(rref.owner_name())) is None:
         return True
-    if internals.is_customized() and not _holds_tensors(rref):
+    if (internals.is_customized() or not owner.takes_own_rrefs) and not _holds_tensors(rref):
         return True
     if rref in created_here and (creation := internals.creation_future(rref)).done():
         try:

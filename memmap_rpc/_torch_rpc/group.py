@@ -25,6 +25,7 @@ _ENABLE_SECONDS = 3.0
 _ABRUPT_SECONDS = 2.0
 _MIN_THREADS = 16
 _SERIAL = "serial_"  # In the address of a worker that has one RPC thread.
+_REJOINED = "rejoined_"  # In that of a process that has been in an earlier group.
 
 
 class Member(NamedTuple):
@@ -35,6 +36,8 @@ class Member(NamedTuple):
     # Also None if it has one RPC thread. It then runs calls one at a time, as programs rely on.
     direct: Peer | None = None
     is_certain: bool = True  # False for one that counts as far because the store did not answer.
+    # Torch lets a process be sent its own RRefs only in the first group that it joins.
+    takes_own_rrefs: bool = True
 
 
 class Group:
@@ -51,6 +54,7 @@ class Group:
         self._waited_for: set[str] = set()
         threads: int = internals.agent_options(agent).num_worker_threads
         prefix = self._prefix(self.name) + (_SERIAL if threads == 1 else "")
+        prefix += _REJOINED if internals.groups_joined() > 1 else ""
         self.runtime = Runtime(self.name, prefix, host, max(threads, _MIN_THREADS))
 
     def open(self) -> None:
@@ -125,11 +129,15 @@ class Group:
         if version != net.VERSION:
             raise PeerError(f"Cannot call {name}. {net.other_version(version)}")
         # If it is on this host, either it began to listen just now or it is gone.
-        return self._near(name, *address) if host == net.host_id() else Member(name, None)
+        if host == net.host_id():
+            return self._near(name, *address)
+        return Member(name, None, takes_own_rrefs=_REJOINED not in address[0])
 
     def _near(self, name: str, address: str) -> Member:
         peer = self.runtime.peer(address, name)
-        return Member(name, peer, None if _SERIAL in address else peer)
+        return Member(
+            name, peer, None if _SERIAL in address else peer, True, _REJOINED not in address
+        )
 
     def _prefix(self, name: str) -> str:
         # With the uid, since another user's process shares no memory with ours.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from memmap_rpc._runtime import Host, Peer, Ref, StandIn, leave_with
 from memmap_rpc._torch_rpc import fetching, internals
 from memmap_rpc._torch_rpc.rrefs import DIALECT, RRef, allow_as_result
 from memmap_rpc._torch_rpc.settings import Settings
-from memmap_rpc._util import deadlines
+from memmap_rpc._util import deadlines, timer
 
 # A stand-in keeps an RRef alive in its receiver, and that one may get stand-ins in turn. This
 # bounds the chain, and is enough for an RRef to go from its owner to a user and back.
@@ -71,11 +72,12 @@ class TorchHost(Host):
 
     def export_ref(self, foreign: Any, to: Peer, deadline: float | None) -> Any:
         """Each fork of torch's RRef costs messages over TensorPipe. So the second time that one is
-        an argument for a worker, a fork is left there, for as long as the RRef lives here.
+        an argument to or from its owner, a fork is left there, for as long as the RRef lives here.
         """
         if (travels := self._travels.get(foreign)) is None:
             travels = self._travels.setdefault(foreign, _Travels(0))
-        if deadline is None or travels.chain >= _MAX_CHAIN:
+        is_owners = foreign.is_owner() or foreign.owner_name() == to.name
+        if deadline is None or travels.chain >= _MAX_CHAIN or not is_owners:
             return _fork(foreign, 0)
         if to not in travels.stand_ins:
             travels.stand_ins[to] = None
@@ -83,6 +85,9 @@ class TorchHost(Host):
         if (stand_in := travels.stand_ins[to]) is None:
             data = _fork(foreign, travels.chain + 1)
             stand_in = travels.stand_ins[to] = leave_with(to, data, deadline)
+            if foreign.is_owner():
+                undo = functools.partial(_take_back_from_dead, to, data[0])
+                weakref.finalize(foreign, timer.call_later, 0, undo).atexit = False
         return stand_in
 
     def import_ref(self, data: Any) -> Any:
@@ -112,6 +117,12 @@ class TorchHost(Host):
 
 def _fork(rref: Any, chain: int) -> tuple[Any, int, bool]:
     return internals.fork_rref(rref), chain, rref.is_owner()
+
+
+def _take_back_from_dead(holder: Peer, fork: Any) -> None:
+    """Torch never ends a dead worker's fork, but it ends one that its owner receives."""
+    if not (holder.is_alive() or holder.runtime.is_closed):
+        holder.runtime.pool.submit(internals.join_rref, (fork,))
 
 
 _relayed: dict[int, Callable[[], None]] = {}

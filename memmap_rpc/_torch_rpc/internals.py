@@ -126,6 +126,7 @@ CONTROL_FUNCTION_IDS = frozenset(
     )
 )
 
+_rpc = _find(_RPC)
 _api = _find(_API)
 _pickler = _find(_PICKLER)
 _profiler_enabled = _find("autograd._profiler_enabled")
@@ -134,7 +135,12 @@ _autograd_counts = _find("distributed.autograd._get_debug_info")
 _current_context = _find("distributed.autograd._current_context")
 _pickling = _find(f"{_RPC}.internal._thread_local_tensor_tables")
 _find(f"{_API}._default_pickler")
+_find(f"{_RPC}._init_counter")
 _find("futures.Future._set_unwrap_func")
+
+
+def groups_joined() -> int:
+    return int(_rpc._init_counter)
 
 
 def needs_agent() -> bool:

@@ -7,8 +7,8 @@ with its receiver, as the value of a ref, and TensorPipe carries that ref's id.
 from __future__ import annotations
 
 import functools
-import operator
 import pickle
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,26 +72,34 @@ def serialize(obj: Any) -> _Parts:
     allow_as_result(obj)
     entries = codec.encode(obj, DIALECT).entries
     if any(codec.is_promised(entry, state.settings.for_results) for entry in entries):
-        return _stock_parts(_Deferred(_collect, (rpc.RRef(_Boxed(obj)),)))
+        box = _Box(obj)
+        _boxes[id(box)] = box
+        return _stock_parts(_Deferred(_collect, (rpc.RRef(box), id(box))))
     return _copies(obj)
 
 
-class _Boxed:
-    """Keeps torch from giving an RRef a static type, and is the value itself on arrival."""
+class _Box:
+    """Holds a result until its receiver has collected it, or has dropped the box's RRef."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.value], 0)
+        self.contents = [value]
 
 
-def _collect(rref: Any) -> Any:
+_boxes: weakref.WeakValueDictionary[int, _Box] = weakref.WeakValueDictionary()
+
+
+def _collect(rref: Any, key: int) -> Any:
     """Come back for a result with shared tensors, by a call that says who is asking."""
-    from memmap_rpc._torch_rpc import fetching
+    group = state.joined_group()
+    member: Any = group.member(owner := rref.owner())
+    if member.peer is None:
+        return call(owner, member, Request(_unbox, (key,), {}), UNSET_TIMEOUT, False).wait()
+    message = codec.pack(codec.encode((_unbox, (key,), {})), group.host.for_results)
+    return member.peer.call(message, (), internals.default_timeout())
 
-    state.joined_group()
-    return fetching.fetch(rref, UNSET_TIMEOUT)
+
+def _unbox(key: int) -> Any:
+    return _boxes[key].contents.pop()
 
 
 # The caller's side.
