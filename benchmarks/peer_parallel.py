@@ -9,7 +9,8 @@ from torch.distributed import rpc
 import memmap_rpc
 from memmap_rpc import parallel
 from memmap_rpc._bench import splitting, timing
-from memmap_rpc._launch import join_locally, launch, rendezvous_file
+from memmap_rpc._launch import launch, rendezvous_file
+from memmap_rpc._torch_rpc.jobs import join_locally
 
 
 def take_part(report, rank, meeting, contender, transports, seconds):

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memmap_rpc._codec import by_value
-    from memmap_rpc._launch import init, spawn
+    from memmap_rpc._launch import disable, enable, init, spawn
     from memmap_rpc._memory import empty, is_shared, share, stats, zeros
-    from memmap_rpc._torch_rpc import disable, enable
     from memmap_rpc.replay import ReplayBuffer, Weights
 
 from memmap_rpc import errors
@@ -36,14 +35,13 @@ _LAYERS = {
     "_memory": ("empty", "is_shared", "share", "stats", "zeros"),
     "_codec": ("by_value",),
     "replay": ("ReplayBuffer", "Weights"),
-    "_torch_rpc": ("disable", "enable"),
-    "_launch": ("init", "spawn"),
+    "_launch": ("disable", "enable", "init", "spawn"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("collectives", "parallel"):
+        if name in ("collectives", "parallel", "rpc"):
             return importlib.import_module(f"{__name__}.{name}")
         for layer, names in _LAYERS.items():
             if name in names:

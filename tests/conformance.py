@@ -1,7 +1,8 @@
 """Runs the RPC tests that ship in the torch wheel, on stock torch and then under memmap_rpc.
 
-Whatever passes on stock must pass in every other setting. Usage: `make conformance`, or
-`make conformance ARGS="-k timeout --settings default"`.
+Whatever passes on stock must pass in every other setting. In "replaced", `memmap_rpc.rpc` stands in
+for torch's RPC, and `exceptions.py` lists the tests that cannot apply to it. Usage: `make
+conformance`, or `make conformance ARGS="-k timeout --settings default"`.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import time
 from multiprocessing import connection
 
 import torch
+from exceptions import NOT_FOR_DIRECT_CALLS, reason_not_to_replace
 from torch.distributed import rpc
 from torch.testing._internal import common_distributed
 from torch.testing._internal.distributed import rpc_utils
@@ -24,22 +26,15 @@ from torch.testing._internal.distributed.rpc.tensorpipe_rpc_agent_test_fixture i
     TensorPipeRpcAgentTestFixture,
 )
 
-import memmap_rpc._torch_rpc
+import memmap_rpc._torch_rpc.jobs
+from memmap_rpc._launch import substitutes
 
 SETTINGS = {
     "default": {},
     "all-copies": {"threshold": 0, "mode": "copy"},
     "tensorpipe": {"direct": False},
     "all-copies-tensorpipe": {"threshold": 0, "mode": "copy", "direct": False},
-}
-
-# Only a test that counts torch's own RRefs may stand here, with its reason and with the test of
-# ours for the same property. These still run with direct=False.
-NOT_FOR_DIRECT_CALLS = {
-    "RpcTest.test_rref_timeout": (
-        "It ends by counting the RRefs in torch's table, which a direct remote() is not in.",
-        "test_refs.py::test_owner_keeps_a_value_only_while_its_ref_has_a_holder",
-    ),
+    "replaced": "replaced",
 }
 
 SECONDS_PER_TEST = 120
@@ -63,12 +58,42 @@ SUITES = rpc_utils.generate_tests(
 globals().update(SUITES)
 
 
+def replace_rpc():
+    """As `run --replace-rpc` does. The tests need torch's RPC to load, so they come first."""
+    theirs = {name: sys.modules[f"torch.distributed.{name}"] for name in ("rpc", "autograd")}
+    substitutes.install()
+    ours = {id(module): sys.modules[module.__name__] for module in theirs.values()}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.testing._internal") or name == __name__:
+            for key, value in list(vars(module).items()):
+                if id(value) in ours:
+                    setattr(module, key, ours[id(value)])
+                elif key in memmap_rpc.rpc.__all__ and callable(value):
+                    setattr(module, key, getattr(memmap_rpc.rpc, key))
+    tests = sys.modules["torch.testing._internal.distributed.rpc.rpc_test"]
+    tests.FooBackendOptions = lambda url: memmap_rpc.rpc.RpcBackendOptions(init_method=url)
+    # Through these private names, the tests see that a `remote` or a context has ended.
+    memmap_rpc.rpc.RRef._get_future = lambda rref: rref._owner.creation_of(rref)
+    torch.distributed.autograd._retrieve_context = torch.distributed.autograd.get_gradients
+    # And they try each RemoteModule a second time under TorchScript.
+    modules = sys.modules["torch.testing._internal.distributed.nn.api.remote_module_test"]
+    make, plain = (
+        modules.CommonRemoteModuleTest._create_remote_module_iter,
+        modules.ModuleCreationMode.MODULE_CTOR,
+    )
+    modules.CommonRemoteModuleTest._create_remote_module_iter = staticmethod(
+        lambda device, modes=(plain,): make(device, modes)
+    )
+
+
 def run_rank(test, rank, folder, pipe, settings):
     log = os.open(f"{folder}/log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
-    if settings is not None:
+    if settings == "replaced":
+        replace_rpc()
+    elif settings is not None:
         memmap_rpc.enable(**settings)
     suite, name = test.split(".")
     SUITES[suite]._run(rank, name, f"{folder}/store", pipe)
@@ -125,7 +150,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    CONTEXT.set_forkserver_preload([rpc_utils.__name__, memmap_rpc._torch_rpc.__name__])
+    # Some tests call a worker as soon as their own init_process_group returns, and expect its too.
+    os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
+    CONTEXT.set_forkserver_preload(
+        [rpc_utils.__name__, memmap_rpc._torch_rpc.jobs.__name__, substitutes.__name__]
+    )
     tests = [
         f"{suite}.{name}"
         for suite, cls in SUITES.items()
@@ -140,7 +169,12 @@ def main():
     broken = 0
     for label in options.settings:
         settings = SETTINGS[label]
-        excluded = NOT_FOR_DIRECT_CALLS if settings.get("direct", True) else {}
+        if settings == "replaced":
+            excluded = {test: why for test in required if (why := reason_not_to_replace(test))}
+            for why, count in collections.Counter(excluded.values()).most_common():
+                print(f"  left out: {count} for {why}")
+        else:
+            excluded = NOT_FOR_DIRECT_CALLS if settings.get("direct", True) else {}
         selected = [test for test in required if test not in excluded]
         for test, (outcome, output) in run_all(label, selected, settings, options.jobs).items():
             if outcome != "passed":

@@ -22,7 +22,14 @@ def pytest_configure(config):
 
 # Every worker is forked from one server that has these loaded, so a world starts in half a second.
 multiprocessing.set_forkserver_preload(
-    ["memmap_rpc._launch", "memmap_rpc.collectives", "hypothesis.strategies", "pytest"]
+    [
+        "memmap_rpc._launch",
+        "memmap_rpc._torch_rpc.jobs",
+        "memmap_rpc.collectives",
+        "memmap_rpc.parallel",
+        "hypothesis.strategies",
+        "pytest",
+    ]
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -20,11 +20,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import rpc
+from torch.distributed import autograd
+from torch.distributed import rpc as torch_rpc
 
 import memmap_rpc
-from memmap_rpc._launch import join_locally, rendezvous_file
+from memmap_rpc import parallel
+from memmap_rpc._launch import rendezvous_file
 from memmap_rpc._memory import CAN_MOVE
+from memmap_rpc._torch_rpc.jobs import join_locally
 
 DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -36,17 +39,36 @@ adopting = pytest.mark.skipif(not CAN_MOVE, reason="this torch cannot move a sto
 kept = {}  # What a worker holds on to between calls.
 
 
-def world(size=2, *, noisy=False, routes=("direct", "tensorpipe"), **settings):
+TORCHS = "direct", "tensorpipe"  # The routes under `enable`. The third is `memmap_rpc.rpc`.
+ON_THE_RUNTIME = "direct", "own"
+
+
+class _EitherRpc:
+    """Torch's RPC until `use_own` is called. So one test runs over both ways in."""
+
+    _api, autograd, is_own = torch_rpc, autograd, False
+
+    def use_own(self):
+        self._api, self.autograd, self.is_own = memmap_rpc.rpc, memmap_rpc.rpc.autograd, True
+
+    def __getattr__(self, name):
+        return getattr(self._api, name)
+
+
+rpc = _EitherRpc()
+
+
+def world(size=2, *, noisy=False, routes=(*TORCHS, "own"), **settings):
     """The other ranks only serve. Warnings are errors, and stderr must stay empty unless noisy."""
 
     def run(test, arguments, route):
-        options = {**settings, "direct": route == "direct"}
-        memmap_rpc.spawn(_in_world, size, (test, arguments, options), timeout=DEADLINE)
+        args = test, arguments, {**settings, "direct": route != "tensorpipe"}, route == "own"
+        memmap_rpc.spawn(_in_world, size, args, timeout=DEADLINE, torch_rpc=route != "own")
 
     return functools.partial(_as_test, run, routes, noisy)
 
 
-def fragile_world(size=2, *, routes=("direct", "tensorpipe"), setups=None, **rpc_options):
+def fragile_world(size=2, *, routes=(*TORCHS, "own"), setups=None, **rpc_options):
     """Like `world`, but any rank but 0 may die, and no rank shuts down.
 
     `setups` maps a rank to what it does instead of `enable` before `init_rpc`.
@@ -86,14 +108,21 @@ def _signature(fixtures):
     return inspect.Signature([inspect.Parameter(name, keyword) for name in fixtures])
 
 
-def _in_world(rank, test, arguments, settings):
+def _in_world(rank, test, arguments, settings, is_own):
     warnings.simplefilter("error")
     memmap_rpc.enable(**settings)
-    rpc.api._barrier(
-        [worker.name for worker in rpc.api._get_current_rpc_agent().get_worker_infos()]
-    )
+    if is_own:
+        rpc.use_own()
+    _barrier()
     if rank == 0:
         test.__wrapped__(**arguments)
+
+
+def _barrier():
+    if rpc.is_own:
+        parallel.barrier()
+    else:  # Rank 0 is the last to leave it.
+        rpc.api._barrier([w.name for w in rpc.api._get_current_rpc_agent().get_worker_infos()])
 
 
 def _in_fragile_world(test, arguments, route, setup, place, pipe):
@@ -101,12 +130,15 @@ def _in_fragile_world(test, arguments, route, setup, place, pipe):
     if rank:
         pipe.close()
     torch.set_num_threads(1)
-    if setup is None:
+    if route == "own":
+        rpc.use_own()
+    elif setup is None:
         memmap_rpc.enable(direct=route == "direct")
     else:
         setup()
     join(rank, size, meeting, **rpc_options)
-    rpc.api._barrier([f"worker{other}" for other in range(size)])  # Rank 0 is the last to leave it.
+    if not rpc.is_own:
+        _barrier()
     if rank == 0:
         try:
             test.__wrapped__(**arguments)
@@ -118,7 +150,7 @@ def _in_fragile_world(test, arguments, route, setup, place, pipe):
 
 def join(rank, size, meeting, **options):
     url = f"file:///proc/self/fd/{meeting}"
-    if not options:
+    if not (options or rpc.is_own):
         join_locally(f"worker{rank}", rank, size, url, ["uv"])
         return
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -179,9 +211,9 @@ def via_remote(to, func, *args, **kwargs):
 def via_later_fetch(to, func, *args, **kwargs):
     """Fetches a value that is there already."""
     rref = rpc.remote(to, func, args, kwargs)
-    if type(rref) is not rpc.PyRRef:  # Torch's future would never end if the owner died.
+    if type(rref) is not torch_rpc.PyRRef:  # Torch's future would never end if the owner died.
         with contextlib.suppress(RuntimeError):
-            rref._get_future().wait()
+            rref._owner.creation_of(rref).wait()
     return rref.to_here(timeout=DEADLINE)
 
 

@@ -51,7 +51,7 @@ def _sender(method):
     def send(peer, func, *args, timeout=DEADLINE):
         host = peer.runtime.host
         encoded = encode((func, args, {}), host.dialect)
-        return getattr(peer, method)(pack(encoded, host.for_arguments), encoded.refs, timeout)
+        return getattr(peer, method)(pack(encoded, peer.for_arguments), encoded.refs, timeout)
 
     return send
 

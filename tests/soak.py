@@ -25,8 +25,8 @@ from harness import CALLS, CONTEXT, MIB, arena_files, processes
 from torch.distributed import rpc
 
 import memmap_rpc
-from memmap_rpc._launch import join_locally
 from memmap_rpc._memory import CAN_MOVE
+from memmap_rpc._torch_rpc.jobs import join_locally
 
 WORKERS = 4
 MOST_HELD = 40
@@ -235,7 +235,7 @@ def main():
     parser.add_argument("--tensorpipe", action="store_true", help="make no direct calls")
     parser.add_argument("--log", default=os.devnull, help="a file for the workers' stderr")
     given = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc", "pytest"])
+    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.jobs", "pytest"])
     start = time.monotonic()
     calls, memory = soak(given.calls, given.kills, given.seed, not given.tensorpipe, given.log)
     seconds = time.monotonic() - start

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from harness import DEADLINE, MIB, add_one, adopting, total, via_sync, world
+from harness import DEADLINE, MIB, ON_THE_RUNTIME, add_one, adopting, total, via_sync, world
 
 import memmap_rpc
 from memmap_rpc import is_shared, share
@@ -43,7 +43,7 @@ def count_while(move, write, rows=4, length=MIB):
     return tensor
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_sending_one_row_loses_no_write_to_the_others_and_shares_it():
     for write in WRITERS.values():
         for _ in range(3):
@@ -52,7 +52,7 @@ def test_sending_one_row_loses_no_write_to_the_others_and_shares_it():
             assert is_shared(count_while(share, write))
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_no_write_is_lost_when_the_writer_sleeps_while_its_helper_threads_work():
     torch.set_num_threads(8)  # With more helpers than cores, OpenMP sleeps at its barriers.
     for _ in range(10):
@@ -78,7 +78,7 @@ def test_no_write_is_lost_that_leaves_neither_a_view_nor_a_version_behind():
         assert tensor[0] == len(counts)
 
 
-@world(routes=["direct"], noisy=True)
+@world(routes=ON_THE_RUNTIME, noisy=True)
 def test_storage_is_copied_and_counted_if_another_thread_stays_busy():
     adoption._PATIENCE_SECONDS = 0.02
     tensor = torch.ones(2, MIB)

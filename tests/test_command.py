@@ -48,7 +48,7 @@ def test_bench_measures_every_contender_and_writes_each_format(tmp_path, capfd):
     assert main(list(map(str, argv))) == 0
     rows = json.loads(files["json"].read_text())["results"]
     assert {row["case"] for row in rows} == {"call", "inplace", "send", "echo"}
-    assert len({row["contender"] for row in rows}) == 4
+    assert len({row["contender"] for row in rows}) == 5
     assert all(0 < row["median"] <= row["p99"] for row in rows)
     assert len(list(csv.DictReader(files["csv"].read_text().splitlines()))) == len(rows)
     assert files["png"].read_bytes().startswith(b"\x89PNG")
@@ -190,7 +190,7 @@ def test_run_enables_the_transport_in_the_children_of_an_unmodified_program(tmp_
 
 
 def test_bench_measures_the_upper_layers(tmp_path):
-    cases = ["parallel", "replay", "weights", "collectives"]
+    cases = ["train", "parallel", "replay", "weights", "collectives"]
     options = ["--sizes=1M", "--capacity=100000", "--seconds=0.003", f"--json={tmp_path / 'out'}"]
     assert main(["bench", *cases, *options, f"--plot={tmp_path / 'out.png'}"]) == 0
     rows = json.loads((tmp_path / "out").read_text())["results"]

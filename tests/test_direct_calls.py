@@ -8,20 +8,20 @@ import time
 
 import pytest
 import torch
-import torch.distributed.autograd as dist_autograd
 from harness import (
     CALLS,
     DEADLINE,
+    ON_THE_RUNTIME,
     eventually,
     fragile_world,
     identity,
     kept,
+    rpc,
     via_async,
     via_remote,
     via_sync,
     world,
 )
-from torch.distributed import rpc
 
 import memmap_rpc
 
@@ -47,7 +47,7 @@ def routes_of(action):
 
 
 def in_context():
-    with dist_autograd.context():
+    with rpc.autograd.context():
         via_sync(1, int)
 
 
@@ -174,7 +174,7 @@ def interrupt(pid):
     assert gate.wait(DEADLINE)
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_ctrl_c_ends_a_wait_and_the_next_call_works():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for call in (via_sync, via_async, via_remote):
@@ -188,7 +188,7 @@ def bounce(depth):
     return 0 if depth == 0 else 1 + via_sync(1 - rpc.get_worker_info().id, bounce, depth - 1)
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_calls_nest_deeply_through_a_waiting_caller():
     assert bounce(200) == 200
 
@@ -202,7 +202,7 @@ def after_gate(value):
     return value
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_ten_thousand_calls_in_flight_use_few_threads_and_descriptors():
     tensor = memmap_rpc.zeros(1)
     before = [resources(), via_sync(1, resources)]
@@ -225,7 +225,7 @@ def test_slow_calls_hold_up_no_other():
     torch.futures.wait_all(slow)
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_rpc_async_does_not_block_on_a_stopped_callee():
     pid = via_async(1, os.getpid)
     os.kill(pid, signal.SIGSTOP)
@@ -241,7 +241,7 @@ def append(value):
     return kept["order"]
 
 
-@fragile_world(num_worker_threads=1, routes=["direct"])
+@fragile_world(num_worker_threads=1, routes=ON_THE_RUNTIME)
 def test_worker_with_one_thread_runs_calls_one_at_a_time_and_in_order():
     for value in range(10):
         rpc.rpc_async(1, append, (value,))
@@ -273,7 +273,7 @@ def ends_of(data):
     return len(data), data[:2], data[-2:], data.count(0)
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_a_gigabyte_of_plain_bytes():
     size = 10**9
     assert via_sync(1, ends_of, b"ab".ljust(size - 2, b"\0") + b"yz") == (
@@ -292,7 +292,7 @@ def switch_off_gradients():
     return was_enabled
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_one_call_cannot_switch_off_gradients_for_the_next():
     assert all(call(1, switch_off_gradients) for call in (via_sync, via_async) for _ in range(3))
 

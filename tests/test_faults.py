@@ -15,6 +15,7 @@ from harness import (
     CALLS,
     DEADLINE,
     MIB,
+    ON_THE_RUNTIME,
     add_one,
     adopting,
     arena_files,
@@ -31,6 +32,7 @@ from harness import (
     large,
     live,
     live_bytes,
+    rpc,
     total,
     via_async,
     via_remote,
@@ -38,7 +40,6 @@ from harness import (
     world,
 )
 from tensordict import MemoryMappedTensor
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value
@@ -61,7 +62,7 @@ def start_a_child_and_die():
     die()
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_death_is_seen_though_the_callees_child_lives():
     with pytest.raises(PeerError, match="worker1"):
         rpc.rpc_sync(1, start_a_child_and_die, timeout=4)
@@ -103,7 +104,7 @@ def many_large(count):
     return [large(1) for _ in range(count)]
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_survivor_frees_all_of_a_dead_owners_pool_but_what_it_holds():
     held = via_sync(1, many_large, 30)[7]
     kill(1)
@@ -113,7 +114,7 @@ def test_survivor_frees_all_of_a_dead_owners_pool_but_what_it_holds():
     eventually(lambda: not arena_files())
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_killed_reader_releases_its_lease():
     via_sync(1, keep, large())
     memmap_rpc._memory.settle()
@@ -392,7 +393,7 @@ def stay_stock():
     pass
 
 
-@fragile_world(setups={1: stay_stock}, routes=["direct"])
+@fragile_world(setups={1: stay_stock}, routes=ON_THE_RUNTIME)
 def test_callee_that_is_not_enabled_gets_copies_or_a_clear_error():
     for call in CALLS:
         assert call(1, total, torch.ones(3)) == 3
@@ -406,7 +407,7 @@ def test_callee_that_is_not_enabled_gets_copies_or_a_clear_error():
     assert via_sync(1, kept_total) == 1
 
 
-@fragile_world(setups={0: stay_stock}, routes=["direct"])
+@fragile_world(setups={0: stay_stock}, routes=ON_THE_RUNTIME)
 def test_caller_that_is_not_enabled_gets_copies_or_a_clear_error():
     for call in CALLS:
         assert call(1, identity, torch.ones(3)).tolist() == [1, 1, 1]

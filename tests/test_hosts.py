@@ -9,7 +9,6 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.autograd as dist_autograd
 from containers import ADDRESSES, INTERFACE, contain, mount_tmpfs, two_hosts
 from harness import (
     CALLS,
@@ -23,12 +22,12 @@ from harness import (
     kept_total,
     large,
     processes,
+    rpc,
     succeed,
     total,
     via_sync,
 )
 from test_collectives import check_random_cases
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, parallel
@@ -46,12 +45,14 @@ def hosts():
         yield names
 
 
-def member(rank, direct, folder, scenario):
+def member(rank, route, folder, scenario):
     os.environ.update(TP_SOCKET_IFNAME=INTERFACE, GLOO_SOCKET_IFNAME=INTERFACE)
     os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR=ADDRESSES[0], MASTER_PORT="29500")
     torch.set_num_threads(1)
-    memmap_rpc.enable(direct=direct)
-    with memmap_rpc.init():
+    memmap_rpc.enable(direct=route == "direct")
+    if route == "own":
+        rpc.use_own()
+    with memmap_rpc.init(torch_rpc=route != "own"):
         if rank == 0:
             scenario(folder)
 
@@ -74,10 +75,10 @@ def near_workers_share_and_far_ones_copy(folder):
         assert type(back) is torch.Tensor and torch.equal(back, tensor) and not is_shared(back)
         assert call(NEAR, forward_to_far, large(1)) == MIB // 4
         assert call(FAR, torch.sum, large(1)) == MIB // 4
-        with dist_autograd.context() as context:
+        with rpc.autograd.context() as context:
             x = large(1).requires_grad_()
-            dist_autograd.backward(context, [call(FAR, torch.Tensor.neg, x).sum()])
-            assert torch.equal(dist_autograd.get_gradients(context)[x], large(-1))
+            rpc.autograd.backward(context, [call(FAR, torch.Tensor.neg, x).sum()])
+            assert torch.equal(rpc.autograd.get_gradients(context)[x], large(-1))
     assert memmap_rpc.stats().fallbacks["the receiver is on another host"] >= len(CALLS)
 
 
@@ -164,7 +165,7 @@ def far_death_is_named_and_init_ends(folder):
     assert via_sync(NEAR, total, large(1)) == MIB // 4
 
 
-@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("route", ["direct", "tensorpipe", "own"])
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -176,10 +177,10 @@ def far_death_is_named_and_init_ends(folder):
         far_death_is_named_and_init_ends,
     ],
 )
-def test_across_hosts(hosts, scenario, direct, tmp_path):
+def test_across_hosts(hosts, scenario, route, tmp_path):
     with processes() as start:
         members = [
-            start(contain, hosts[rank == FAR], member, rank, direct, tmp_path, scenario)
+            start(contain, hosts[rank == FAR], member, rank, route, tmp_path, scenario)
             for rank in range(3)
         ]
         succeed(*members)

@@ -19,6 +19,7 @@ from harness import (
     identity,
     keep,
     kept,
+    rpc,
     torchrun,
     total,
     via_sync,
@@ -27,7 +28,6 @@ from harness import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict, lazy_stack
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, parallel

@@ -7,11 +7,10 @@ import weakref
 
 import pytest
 import torch
-from harness import eventually, kept, script, via_sync, world
+from harness import ON_THE_RUNTIME, eventually, kept, rpc, script, via_sync, world
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.distributed import rpc
 
 from memmap_rpc import by_value, parallel, share
 from memmap_rpc.errors import MemmapRpcError
@@ -129,7 +128,7 @@ def train_inside(layer, x):
     return 0
 
 
-@world(routes=("direct",))
+@world(routes=ON_THE_RUNTIME)
 def test_autocast_reaches_the_parts_and_an_unused_stale_tensor_is_left_alone():
     layer, x = nn.Linear(1, 1), torch.ones(2, 1)
     layer.cached = layer.weight.square()  # As weight_norm leaves one.
@@ -145,7 +144,7 @@ def weight_of(layer):
     return layer.weight
 
 
-@world(noisy=True, routes=("direct",))
+@world(noisy=True, routes=ON_THE_RUNTIME)
 def test_gradient_that_would_be_lost_is_an_error():
     x, layer = torch.ones(4, 1, requires_grad=True), nn.Linear(1, 1)
     with pytest.raises(RuntimeError, match="(?s)failed on worker.*not an argument"):

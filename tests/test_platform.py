@@ -20,7 +20,7 @@ for module in (os, fcntl):
             delattr(module, name)
 
 import memmap_rpc, torch
-from torch.distributed import rpc
+from harness import rpc
 
 
 def main(rank, folder):

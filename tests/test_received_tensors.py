@@ -13,6 +13,7 @@ from harness import (
     CONTEXT,
     DEADLINE,
     MIB,
+    ON_THE_RUNTIME,
     add_one,
     identity,
     processes,
@@ -45,7 +46,7 @@ def saved_and_loaded(x):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_printing_numpy_and_arithmetic():
     for tensor in received():
         assert "[0.0000e+00, 1.0000e+00" in repr(tensor) and f"{tensor[0, 1]:.1f}" == "1.0"
@@ -55,7 +56,7 @@ def test_printing_numpy_and_arithmetic():
         assert torch.equal(TensorDict(a=tensor, batch_size=[ROWS])[3]["a"], values()[3])
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_saving_pickling_and_copying_yield_private_data():
     for tensor in received():
         for x in (tensor, tensor[5:], tensor.view(-1), tensor.chunk(2)[1]):
@@ -74,14 +75,14 @@ def test_saving_pickling_and_copying_yield_private_data():
         assert torch.equal(saved_and_loaded(newer_dtype), newer_dtype)
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_deepcopy_of_many_views_keeps_each_ones_values():
     for tensor in received():
         rows = copy.deepcopy([tensor[i] for i in range(50)])
         assert torch.equal(torch.stack(rows), values()[:50])
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_parameters_and_state_dicts():
     for tensor in received():
         layer = torch.nn.Linear(4, ROWS, bias=False)
@@ -98,7 +99,7 @@ def test_parameters_and_state_dicts():
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_data_loader_workers(method):
     warnings.simplefilter("ignore", DeprecationWarning)  # Newer Pythons warn of fork with threads.
     dataset = torch.utils.data.TensorDataset(*(tensor[:6] for tensor in received()))
@@ -110,7 +111,7 @@ def test_data_loader_workers(method):
             assert torch.equal(torch.vstack(batches), values()[:6])
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_torch_compile():
     warnings.simplefilter("ignore")  # Importing the compiler sets off deprecations within torch.
 
@@ -129,7 +130,7 @@ def add_to_all(tensors, queue):
         tensor += 1
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_multiprocessing_shares_without_moving_the_memory():
     tensors, queue = list(received()), CONTEXT.Queue()
     addresses = [tensor.data_ptr() for tensor in tensors]
@@ -143,7 +144,7 @@ def test_multiprocessing_shares_without_moving_the_memory():
         assert torch.equal(tensor, values() + 3)
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_indexing_keeps_the_type_and_the_file_name(tmp_path):
     tensor = via_sync(1, identity, memmap_rpc.zeros(4, 2, path=tmp_path / "data"))
     for view in (tensor[1], *tensor.chunk(2), *tensor.split(3), *tensor.unbind(1), tensor.detach()):

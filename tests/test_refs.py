@@ -7,10 +7,10 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed.autograd as dist_autograd
 from harness import (
     CALLS,
     DEADLINE,
+    ON_THE_RUNTIME,
     die,
     drop_kept,
     eventually,
@@ -19,11 +19,11 @@ from harness import (
     keep,
     kept,
     kill,
+    rpc,
     via_sync,
     world,
 )
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc._runtime import lending
@@ -238,7 +238,7 @@ def forks():
     return int(rpc._rref_context_get_debug_info()["num_forks"])
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_torchs_rref_is_forked_once_however_often_it_is_passed():
     rref = rpc.RRef(torch.ones(1))
     seen = {via_sync(1, str, rref) for _ in range(50)}  # The text has the fork's id.
@@ -247,7 +247,7 @@ def test_torchs_rref_is_forked_once_however_often_it_is_passed():
     eventually(lambda: kept["hops"] == 0 and forks() <= 3)
 
 
-@fragile_world(3, routes=["direct"])
+@fragile_world(3, routes=ON_THE_RUNTIME)
 def test_dead_holders_refs_are_released_and_a_dead_owner_is_named():
     via_sync(2, keep, rpc.remote(1, Value, ("held by 2",)))
     rref = rpc.remote(2, Value)
@@ -259,7 +259,7 @@ def test_dead_holders_refs_are_released_and_a_dead_owner_is_named():
             use()
 
 
-@fragile_world(routes=["direct"])
+@fragile_world(routes=ON_THE_RUNTIME)
 def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
     rref = new_rref(1)
     for _ in range(3):
@@ -270,7 +270,7 @@ def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
     eventually(lambda: not labels_alive())
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_owner_keeps_a_value_only_while_its_ref_has_a_holder():
     rref = rpc.remote(1, Value, (1,))
     rref.to_here()
@@ -294,10 +294,10 @@ def doubled_sum(rref):
 
 
 def gradient(rref, context):
-    return dist_autograd.get_gradients(context)[rref.local_value()].tolist()
+    return rpc.autograd.get_gradients(context)[rref.local_value()].tolist()
 
 
-@world(routes=["direct"])
+@world(routes=ON_THE_RUNTIME)
 def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
     rref = rpc.remote(1, weight)
     assert isinstance(rref, rpc.PyRRef) and not isinstance(rref, rpc.RRef)
@@ -306,11 +306,11 @@ def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
         rref.local_value()
     with pytest.raises(RuntimeError, match="Can not pickle rref"):
         torch.save(rref, tmp_path / "saved")
-    with dist_autograd.context() as context:
-        dist_autograd.backward(context, [3 * rref.to_here().sum()])
+    with rpc.autograd.context() as context:
+        rpc.autograd.backward(context, [3 * rref.to_here().sum()])
         assert via_sync(1, gradient, rref, context) == [3, 3]
     loss = rpc.remote(1, doubled_sum, (rref,))
-    with dist_autograd.context() as context:
+    with rpc.autograd.context() as context:
         via_sync(1, int)  # The owner must have heard of the context.
         loss.backward(context)
         assert via_sync(1, gradient, rref, context) == [2, 2]
@@ -325,7 +325,7 @@ def stay_stock():
     pass
 
 
-@fragile_world(3, setups={2: stay_stock}, routes=["direct"])
+@fragile_world(3, setups={2: stay_stock}, routes=ON_THE_RUNTIME)
 def test_worker_that_is_not_enabled_can_be_given_a_ref():
     rref = rpc.remote(1, Value, (1, 0.2))
     via_sync(2, keep, rref)

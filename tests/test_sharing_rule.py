@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import torch.distributed.autograd as dist_autograd
 from harness import (
     CALLS,
     DEADLINE,
@@ -19,17 +18,17 @@ from harness import (
     kept,
     kept_total,
     large,
+    rpc,
     total,
     via_sync,
     world,
 )
 from tensordict import MemoryMappedTensor
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, share
+from memmap_rpc._launch import enabling
 from memmap_rpc._memory import CAN_MOVE, adoption
-from memmap_rpc._torch_rpc import hooks
 from memmap_rpc.errors import SharingWarning
 
 
@@ -337,7 +336,7 @@ def keep_weight():
 
 
 def kept_gradient(context):
-    return float(dist_autograd.get_gradients(context)[kept["x"]].mean())
+    return float(rpc.autograd.get_gradients(context)[kept["x"]].mean())
 
 
 @world()
@@ -345,16 +344,16 @@ def test_gradients_cross_inside_an_autograd_context():
     via_sync(1, keep_weight)
     for call in CALLS:
         for x in (large(2).requires_grad_(), share(large(2)).requires_grad_()):
-            with dist_autograd.context() as context:
-                dist_autograd.backward(context, [call(1, scale, x, large(5)).sum()])
-                assert torch.equal(dist_autograd.get_gradients(context)[x], large(5))
-        with dist_autograd.context() as context:  # No argument needs grad, but the result does.
-            dist_autograd.backward(context, [call(1, scale_by_kept, large(7)).sum()])
+            with rpc.autograd.context() as context:
+                rpc.autograd.backward(context, [call(1, scale, x, large(5)).sum()])
+                assert torch.equal(rpc.autograd.get_gradients(context)[x], large(5))
+        with rpc.autograd.context() as context:  # No argument needs grad, but the result does.
+            rpc.autograd.backward(context, [call(1, scale_by_kept, large(7)).sum()])
             assert via_sync(1, kept_gradient, context) == 7
 
 
 def send_large_argument(rank):
-    adoption.CAN_MOVE = memmap_rpc._memory.CAN_MOVE = hooks._warned_of_old_torch = False
+    adoption.CAN_MOVE = memmap_rpc._memory.CAN_MOVE = enabling._warned_of_old_torch = False
     with pytest.warns(SharingWarning, match="Only explicit sharing works"):
         memmap_rpc.enable()
     plain, shared = large(), share(large())

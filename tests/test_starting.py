@@ -33,11 +33,15 @@ from harness import (
     world,
 )
 from torch.distributed import rpc
+from torch.nn.parallel import DistributedDataParallel
 
 import memmap_rpc
-from memmap_rpc._launch import environment, join_locally, rendezvous_file
+from memmap_rpc._launch import environment, rendezvous_file
+from memmap_rpc._rpc import lifetime
+from memmap_rpc._runtime import collect_all_hook
 from memmap_rpc._torch_rpc import internals
 from memmap_rpc._torch_rpc.group import state
+from memmap_rpc._torch_rpc.jobs import join_locally
 from memmap_rpc.errors import MemmapRpcError, PeerError, UnsupportedError
 
 
@@ -289,12 +293,11 @@ def enable_on_a_changed_torch():
     del rpc.api._invoke_remote_builtin
     rpc.api._invoke_rpc = lambda to, func: None
     before = hooked_names()
-    from memmap_rpc._torch_rpc import enable
-
+    del memmap_rpc._torch_rpc
     with pytest.raises(
         UnsupportedError, match=r"_invoke_rpc takes.*_invoke_remote_builtin is gone"
     ):
-        enable()
+        memmap_rpc.enable()
     assert hooked_names() == before
 
 
@@ -323,7 +326,8 @@ def test_enable_changes_torch_only_as_it_should(scenario):
 
 def hooks_in_place():
     hooks = [hook for hook in vars(internals).values() if isinstance(hook, internals.Hook)]
-    return {hook.path: getattr(hook._owner, hook._name) != hook.stock for hook in hooks}
+    found = {hook.path: getattr(hook._owner, hook._name) != hook.stock for hook in hooks}
+    return found | {"torch._C._collect_all": torch._C._collect_all != collect_all_hook.stock}
 
 
 @world(routes=["direct"])
@@ -331,6 +335,7 @@ def test_manual_lists_every_hook_and_says_which_outlast_disable():
     manual = (EXAMPLES.parent / "docs/design.md").read_text()
     listed = re.findall(r"^\| `([\w.]+)` \| (`disable`|`shutdown`) \|", manual, re.MULTILINE)
     assert all(hooks_in_place().values())
+    lifetime.shutdown(graceful=False)  # That group, which `spawn` starts too, has two hooks.
     memmap_rpc.disable()
     assert {
         path.removeprefix("torch.").removeprefix("distributed.rpc."): "`shutdown`"
@@ -340,10 +345,14 @@ def test_manual_lists_every_hook_and_says_which_outlast_disable():
     } == dict(listed)
 
 
+DDP_FORWARD = DistributedDataParallel.forward
+
+
 def leave_no_hook(rank):
     memmap_rpc.disable()
     rpc.shutdown()
-    return any(hooks_in_place().values())
+    lifetime.shutdown()
+    return any(hooks_in_place().values()) or DistributedDataParallel.forward is not DDP_FORWARD
 
 
 def test_no_hook_outlasts_disable_and_shutdown():
@@ -388,7 +397,7 @@ def test_error_from_the_store_does_not_mark_a_near_worker_as_far_for_good():
 EXIT_DURING_CALLS = """
 import sys, threading, time, memmap_rpc, torch
 from torch.distributed import rpc
-from memmap_rpc._launch import join_locally
+from memmap_rpc._torch_rpc.jobs import join_locally
 
 def work(tensor):
     return tensor @ tensor

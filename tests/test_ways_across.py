@@ -17,6 +17,7 @@ from harness import (
     kept_total,
     large,
     live,
+    rpc,
     script,
     total,
     via_async,
@@ -24,7 +25,6 @@ from harness import (
     world,
 )
 from tensordict import TensorDict, lazy_stack, tensorclass
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, share

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import importlib
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,17 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import MemoryMappedTensor, TensorDict
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import _memory as memory
-from memmap_rpc import parallel
-from memmap_rpc._bench import splitting
+from memmap_rpc import parallel, rpc
+from memmap_rpc._bench import splitting, training
 from memmap_rpc._bench.plan import Plan
 from memmap_rpc._bench.timing import Step
+from memmap_rpc.parallel import backend
 
 STOCK, NAMED, HANDLES, DIRECT = "stock", "named file", "memmap_rpc", "memmap_rpc direct"
-ALONE = "one process"
+OWN, ALONE = "memmap_rpc.rpc", "one process"
 _SIZES = (4 << 10, 1 << 20, 64 << 20)
 _REFERENCE_SIDE = 10_000
 _ROW = 10
@@ -31,14 +33,22 @@ _MANY = 200
 kept: dict[str, Any] = {}
 
 
-class Scene(NamedTuple):
+@dataclasses.dataclass
+class Scene:
     plan: Plan
     contender: str
     folder: str  # For the named files.
 
+    @functools.cached_property
+    def rpc(self) -> Any:
+        return rpc if self.contender == OWN else importlib.import_module("torch.distributed.rpc")
+
     @property
     def callees(self) -> range:
         return range(1, self.plan.world_size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scene, (self.plan, self.contender, self.folder)
 
     def callee(self, number: int) -> int:
         return 1 + number % (self.plan.world_size - 1)
@@ -63,7 +73,7 @@ class Work(NamedTuple):
     name: str
     size: int
     build: Callable[[Scene], Step]
-    contenders: tuple[str, ...] = (STOCK, NAMED, HANDLES, DIRECT)
+    contenders: tuple[str, ...] = (STOCK, NAMED, HANDLES, DIRECT, OWN)
 
 
 def works(plan: Plan) -> Iterator[Work]:
@@ -75,7 +85,7 @@ def works(plan: Plan) -> Iterator[Work]:
         elif case == "inplace":
             for size in plan.sizes or (4 * _REFERENCE_SIDE**2,):
                 yield Work(case, "remote", size, functools.partial(_inplace, size, _remote))
-                yield Work(case, "rpc_sync", size, functools.partial(_inplace, size, rpc.rpc_sync))
+                yield Work(case, "rpc_sync", size, functools.partial(_inplace, size, _sync))
         elif case == "send":
             for size in plan.sizes or _SIZES:
                 for kind in ("fresh", "reused", "shared"):
@@ -83,10 +93,14 @@ def works(plan: Plan) -> Iterator[Work]:
         elif case == "echo":
             for size in plan.sizes or _SIZES:
                 yield Work(case, "result", size, functools.partial(_echo, size))
+        elif case == "train":
+            for size in plan.sizes or training.SIZES:
+                train = functools.partial(_train, size)
+                yield Work(case, "step", size, train, (STOCK, DIRECT, OWN))
         elif case == "parallel":
             for job in splitting.jobs(plan.sizes):
                 split = functools.partial(_split, job)
-                yield Work(case, job.name, job.size, split, (STOCK, DIRECT, ALONE))
+                yield Work(case, job.name, job.size, split, (STOCK, DIRECT, OWN, ALONE))
 
 
 def pattern(size: int) -> torch.Tensor:
@@ -104,8 +118,12 @@ def expected_checksum(size: int, number: int) -> int:
     return (count * (count - 1) // 2 + number) % 2**32
 
 
-def _remote(to: int, func: Any, args: Any = ()) -> Any:
-    return rpc.remote(to, func, args).to_here()
+def _sync(api: Any, to: int, func: Any, args: Any = ()) -> Any:
+    return api.rpc_sync(to, func, args)
+
+
+def _remote(api: Any, to: int, func: Any, args: Any = ()) -> Any:
+    return api.remote(to, func, args).to_here()
 
 
 def _summary() -> Iterator[Work]:
@@ -118,20 +136,20 @@ def _summary() -> Iterator[Work]:
     ):
         plan = Plan((case,), None if size is None else (size,))
         [work] = (work for work in works(plan) if work.name == name)
-        yield work._replace(case="summary", name=label, contenders=(STOCK, DIRECT))
+        yield work._replace(case="summary", name=label, contenders=(STOCK, DIRECT, OWN))
 
 
 def _calls() -> Iterator[Work]:
     def work(name: str, size: int, build: Callable[[Scene], Step]) -> Work:
-        return Work("call", name, size, build, (STOCK, HANDLES, DIRECT))
+        return Work("call", name, size, build, (STOCK, HANDLES, DIRECT, OWN))
 
-    def empty(call: Callable[..., Any]) -> Callable[[Scene], Step]:
-        return lambda scene: Step(lambda n, _: call(scene.callee(n), _same, (n,)), lambda n: n)
+    def empty(call: Callable[[Any, int, int], Any]) -> Callable[[Scene], Step]:
+        return lambda scene: Step(functools.partial(call, scene.rpc), lambda n: n, scene.callee)
 
-    yield work("rpc_sync", 0, empty(rpc.rpc_sync))
-    yield work("rpc_async", 0, empty(lambda *call: rpc.rpc_async(*call).wait()))
+    yield work("rpc_sync", 0, empty(lambda api, n, to: api.rpc_sync(to, _same, (n,))))
+    yield work("rpc_async", 0, empty(lambda api, n, to: api.rpc_async(to, _same, (n,)).wait()))
     yield work(f"{_IN_FLIGHT} in flight", 0, _in_flight)
-    yield work("remote", 0, empty(_remote))
+    yield work("remote", 0, empty(lambda api, n, to: api.remote(to, _same, (n,)).to_here()))
     yield work("method of an RRef", 0, _method)
     yield work("RRef as an argument", 0, _rref_argument)
     yield work("tensor", 256, lambda scene: _untouched(scene, pattern(256)))
@@ -152,8 +170,8 @@ class _Echo:
 
 
 def _method(scene: Scene) -> Step:
-    rrefs = {callee: rpc.remote(callee, _Echo) for callee in scene.callees}
-    return Step(lambda n, _: rrefs[scene.callee(n)].rpc_sync().same(n), lambda n: n)
+    rrefs = {callee: scene.rpc.remote(callee, _Echo) for callee in scene.callees}
+    return Step(lambda n, to: rrefs[to].rpc_sync().same(n), lambda n: n, scene.callee)
 
 
 def _owner_of(rref: Any) -> str:
@@ -161,8 +179,10 @@ def _owner_of(rref: Any) -> str:
 
 
 def _rref_argument(scene: Scene) -> Step:
-    rref, name = rpc.RRef(pattern(256)), rpc.get_worker_info().name
-    return Step(lambda n, _: rpc.rpc_sync(scene.callee(n), _owner_of, (rref,)), lambda _: name)
+    rref, name = scene.rpc.RRef(pattern(256)), scene.rpc.get_worker_info().name
+    return Step(
+        lambda _, to: scene.rpc.rpc_sync(to, _owner_of, (rref,)), lambda _: name, scene.callee
+    )
 
 
 def _count(value: Any) -> int:
@@ -171,13 +191,17 @@ def _count(value: Any) -> int:
 
 def _untouched(scene: Scene, value: Any) -> Step:
     return Step(
-        lambda n, _: rpc.rpc_sync(scene.callee(n), _count, (value,)), lambda _: _count(value)
+        lambda _, to: scene.rpc.rpc_sync(to, _count, (value,)),
+        lambda _: _count(value),
+        scene.callee,
     )
 
 
 def _in_flight(scene: Scene) -> Step:
     def run(number: int, _: None) -> list[int]:
-        calls = [rpc.rpc_async(scene.callee(i), _same, (number + i,)) for i in range(_IN_FLIGHT)]
+        calls = [
+            scene.rpc.rpc_async(scene.callee(i), _same, (number + i,)) for i in range(_IN_FLIGHT)
+        ]
         return [call.wait() for call in calls]
 
     return Step(run, lambda n: list(range(n, n + _IN_FLIGHT)), calls=_IN_FLIGHT)
@@ -204,7 +228,7 @@ def _inplace(size: int, call: Callable[..., Any], scene: Scene) -> Step:
     elif scene.contender != STOCK and (size < 1 << 20 or not memory.CAN_MOVE):
         tensor = memmap_rpc.share(tensor)  # It would not be adopted.
     for callee in scene.callees:
-        _remote(callee, _keep, (tensor,))
+        _remote(scene.rpc, callee, _keep, (tensor,))
     row, callees = min(_ROW, len(tensor) - 1), len(scene.callees)
 
     def observe(result: torch.Tensor) -> set[float]:
@@ -215,7 +239,7 @@ def _inplace(size: int, call: Callable[..., Any], scene: Scene) -> Step:
         # On stock RPC, each worker changes a copy of its own.
         return {-(-number // callees) if scene.contender == STOCK else number}
 
-    return Step(lambda n, _: call(scene.callee(n), _add_one), expected, observe=observe)
+    return Step(lambda _, to: call(scene.rpc, to, _add_one), expected, scene.callee, observe)
 
 
 def _send(size: int, kind: str, scene: Scene) -> Step:
@@ -231,7 +255,7 @@ def _send(size: int, kind: str, scene: Scene) -> Step:
 
     def run(number: int, tensor: torch.Tensor) -> Any:
         argument = tensor if named is None else named.copy_(tensor)
-        return rpc.rpc_sync(scene.callee(number), checksum, (argument,))
+        return scene.rpc.rpc_sync(scene.callee(number), checksum, (argument,))
 
     return Step(run, functools.partial(expected_checksum, size), prepare)
 
@@ -248,12 +272,22 @@ def _fetch(number: int) -> Any:
 
 def _echo(size: int, scene: Scene) -> Step:
     for callee in scene.callees:
-        rpc.rpc_sync(callee, _stock_up, (size, scene))
+        scene.rpc.rpc_sync(callee, _stock_up, (size, scene))
     return Step(
-        lambda n, _: checksum(rpc.rpc_sync(scene.callee(n), _fetch, (n,))),
+        lambda n, _: checksum(scene.rpc.rpc_sync(scene.callee(n), _fetch, (n,))),
         functools.partial(expected_checksum, size),
     )
 
 
+def _train(size: int, scene: Scene) -> Step:
+    if scene.contender == OWN:
+        return training.step(training.Api(rpc, rpc.autograd, rpc.DistributedOptimizer), size)
+    autograd, optim = (
+        importlib.import_module(f"torch.distributed.{m}") for m in ("autograd", "optim")
+    )
+    return training.step(training.Api(scene.rpc, autograd, optim.DistributedOptimizer), size)
+
+
 def _split(job: splitting.Job, scene: Scene) -> Step:
+    backend.forced = backend.of_caller(scene.contender == OWN)
     return splitting.step(job, None if scene.contender == ALONE else parallel)

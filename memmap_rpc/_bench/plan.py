@@ -10,13 +10,14 @@ CASES = {
     "inplace": "a worker changes one row of a tensor that it keeps, and returns the tensor",
     "send": "the callee reads all of an argument",
     "echo": "the caller reads all of a result",
+    "train": "a training step of a model whose two stages are in two workers",
     "parallel": "a batch is split over the workers",
     "replay": "adding to a replay buffer, and sampling from it",
     "weights": "publishing and pulling weights",
     "collectives": "all_reduce and all_gather",
 }
 DEFAULT_CASES = ("call", "inplace", "send", "echo")
-RPC_CASES = ("summary", *DEFAULT_CASES, "parallel")
+RPC_CASES = ("summary", *DEFAULT_CASES, "train", "parallel")
 
 
 @dataclasses.dataclass(frozen=True)

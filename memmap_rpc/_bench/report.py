@@ -60,10 +60,15 @@ def _new_table() -> Table:
 def _summary_table(rows: list[Row]) -> Table:
     table = _new_table()
     table.add_column("median time of a call")
-    for heading in ("stock RPC", "memmap_rpc", "speed-up"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for stock, ours in zip(rows[::2], rows[1::2], strict=True):
-        table.add_row(stock.work, duration(stock.median), duration(ours.median), _speedup(ours))
+    headings = {"stock": "stock RPC", "memmap_rpc direct": "with enable()"}
+    works = [list(same) for _, same in itertools.groupby(rows, lambda row: row.work)]
+    for position, row in enumerate(works[0]):
+        table.add_column(headings.get(row.contender, row.contender), justify="right", no_wrap=True)
+        if position:
+            table.add_column("speed-up", justify="right", no_wrap=True)
+    for first, *others in works:
+        cells = [cell for row in others for cell in (duration(row.median), _speedup(row))]
+        table.add_row(first.work, duration(first.median), *cells)
     return table
 
 

@@ -1,4 +1,7 @@
-"""The processes of the RPC cases. They form one group for each of TensorPipe's two transports."""
+"""The processes of the RPC cases. They start anew for each of TensorPipe's two transports.
+
+They also form a group of memmap_rpc's own, over which rank 0 gives its orders.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +18,21 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed import rpc
 
 import memmap_rpc
 from memmap_rpc import _memory as memory
+from memmap_rpc import rpc
 from memmap_rpc._bench import cases, progress, timing
-from memmap_rpc._bench.cases import ALONE, DIRECT, HANDLES, NAMED, STOCK, Scene, Work
+from memmap_rpc._bench.cases import ALONE, DIRECT, HANDLES, NAMED, OWN, STOCK, Scene, Work
 from memmap_rpc._bench.plan import Plan, Row
-from memmap_rpc._launch import Report, join_locally, launch, leave_store, rendezvous_file
+from memmap_rpc._launch import Report, has_torch_rpc, launch, rendezvous_file
+from memmap_rpc._rpc import lifetime
 from memmap_rpc.errors import MemmapRpcError
 
 # Stock RPC's default transports spin on a core, so they cannot run beside the others. Both groups
 # start with the default options, but the second does so under `enable`, which chooses uv.
-_GROUPS = {"default": (STOCK, NAMED, HANDLES), "uv": (STOCK, NAMED, HANDLES, DIRECT, ALONE)}
+_GROUPS = {"default": (STOCK, NAMED, HANDLES), "uv": (STOCK, NAMED, HANDLES, DIRECT, OWN, ALONE)}
+_WITHOUT_TORCH_RPC = {"": (OWN, ALONE)}
 _WEIGHED_FROM = 16 << 20  # Below this, a process's own noise hides what a tensor takes.
 _MEETING_SECONDS = 300
 
@@ -41,7 +46,7 @@ def run(plan: Plan, rank: int | None, port: int) -> list[Row]:
         print(f"Rank {rank} of {plan.world_size} is waiting on port {port}.", file=sys.stderr)
     rows: list[Row] = []
     # New processes for each group: torch never frees an RRef of a process's second group.
-    for number, label in enumerate(_GROUPS):
+    for number, label in enumerate(_GROUPS if has_torch_rpc() else _WITHOUT_TORCH_RPC):
         with rendezvous_file() as meeting, _folder(plan) as folder:
             place = (meeting, None, 0) if rank is None else (None, rank, port + number)
             rows += launch(_take_part, names, (plan, label, folder, *place), None)[0]
@@ -70,29 +75,42 @@ def _take_part(
     port: int,
 ) -> None:
     torch.set_num_threads(1)
-    contenders: tuple[str, ...] = _GROUPS[label]
+    contenders: tuple[str, ...] = (_GROUPS | _WITHOUT_TORCH_RPC)[label]
     if label == "uv":
         memmap_rpc.enable()
-    elif plan.seconds <= Plan.seconds:  # A quick look favours only stock.
+    elif label and plan.seconds <= Plan.seconds:  # A quick look favours only stock.
         contenders = (STOCK,)
-    url, store = f"file:///proc/self/fd/{meeting}", None
-    if own_rank is not None:
-        rank, url = own_rank, f"tcp://127.0.0.1:{port}"
-        store = _meet(rank, plan.world_size, port)
-    join_locally(f"worker{rank}", rank, plan.world_size, url, None)
+    if own_rank is None:
+        store: dist.Store
+        url, store = (
+            f"file:///proc/self/fd/{meeting}",
+            dist.FileStore(f"/proc/self/fd/{meeting}", -1),
+        )
+    else:
+        rank, url, store = (
+            own_rank,
+            f"tcp://127.0.0.1:{port}",
+            _meet(own_rank, plan.world_size, port),
+        )
+    info, options = rpc.WorkerInfo(f"worker{rank}", rank), rpc.TensorPipeRpcBackendOptions()
+    if label:
+        from memmap_rpc._torch_rpc import jobs
+
+        jobs.join_locally(info.name, rank, plan.world_size, url, None)
+    lifetime.join(store, "127.0.0.1", info, plan.world_size, options, _MEETING_SECONDS)
     rows: list[Row] = []
     if rank == 0:
         todo = [(w, c) for w in cases.works(plan) for c in w.contenders if c in contenders]
         for work, contender in progress.shown(
-            todo, lambda job: f"TensorPipe {label}: {job[0].case}"
+            todo, lambda job: f"{label and 'TensorPipe '}{label or OWN}: {job[0].case}"
         ):
             rows.append(_measure(work, Scene(plan, contender, folder), label))
         _group_done.release(plan.world_size - 1)
     else:  # Unlike shutdown, this call ends if rank 0 dies.
         rpc.rpc_sync(0, _await_group, timeout=0)
-    rpc.shutdown()
-    if store is not None:
-        leave_store(store, rank, plan.world_size)
+    if label:
+        jobs.leave()
+    rpc.shutdown()  # Last, since rank 0 may host the store that torch's shutdown reads.
     report(rows)
 
 
@@ -130,7 +148,7 @@ def _measure(work: Work, scene: Scene, transports: str) -> Row:
     weight = max(0, sum(_everywhere(scene, _weigh, False)) - before) if weighed else None
     del step
     _everywhere(scene, _clear, scene.folder)
-    detail = "" if scene.contender in (DIRECT, ALONE) else transports
+    detail = "" if scene.contender in (DIRECT, OWN, ALONE) else transports
     return Row(work.case, work.name, work.size, scene.contender, *times, weight, detail)
 
 
@@ -143,7 +161,7 @@ def _switch(contender: str) -> None:
     if contender in (STOCK, NAMED):
         memmap_rpc.disable()
     else:
-        memmap_rpc.enable(direct=contender == DIRECT)
+        memmap_rpc.enable(direct=contender != HANDLES)
 
 
 def _weigh(from_scratch: bool) -> int:

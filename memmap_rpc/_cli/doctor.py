@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import resource
 import secrets
@@ -110,7 +111,10 @@ def _hooks() -> str:
     import torch
 
     import memmap_rpc
+    from memmap_rpc._launch import has_torch_rpc
 
+    if not has_torch_rpc():
+        return f"none needed, since torch {torch.__version__} has no RPC"
     memmap_rpc.enable(threshold=None)
     memmap_rpc.disable()
     return f"all found in torch {torch.__version__}"
@@ -152,9 +156,10 @@ def _add_one(tensor: Any) -> None:
 
 
 def _call_other_worker(rank: int) -> bool:
-    from torch.distributed import rpc
-
     import memmap_rpc
+    from memmap_rpc._launch import has_torch_rpc
+
+    rpc = importlib.import_module("torch.distributed.rpc" if has_torch_rpc() else "memmap_rpc.rpc")
 
     tensor = memmap_rpc.zeros(1000)
     rpc.rpc_sync(1 - rank, _add_one, (tensor,))

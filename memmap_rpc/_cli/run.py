@@ -15,8 +15,11 @@ def main(argv: list[str]) -> NoReturn:
     ours = options.Parser("run", "Run a Python program with the transport on, in its children too.")
     ours.option("mode", choices=("reference", "copy"), default="reference", help="as for enable()")
     ours.option("threshold", type=_threshold, default="1M", help="a size such as 64K, or none")
+    ours.option(
+        "replace_rpc", action="store_true", help="run torch.distributed.rpc's API on memmap_rpc.rpc"
+    )
     ours.add_argument("script", help="the program; all that follows it is its own arguments")
-    ours.usage = "%(prog)s [--mode MODE] [--threshold SIZE] script.py [ARGS ...]"
+    ours.usage = "%(prog)s [--mode MODE] [--threshold SIZE] [--replace-rpc] script.py [ARGS ...]"
     end = _position_of_script(argv) + 1
     given = ours.parse_args(argv[:end])
     if not os.path.exists(given.script):
@@ -26,6 +29,7 @@ def main(argv: list[str]) -> NoReturn:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "MEMMAP_RPC_RUN_SETTINGS": json.dumps({"mode": given.mode, "threshold": given.threshold}),
+        "MEMMAP_RPC_RUN_REPLACES": "1" * given.replace_rpc,
     }
     os.execve(sys.executable, [sys.executable, given.script, *argv[end:]], environment)
 
@@ -35,7 +39,7 @@ def _position_of_script(argv: list[str]) -> int:
     while position < len(argv) and argv[position].startswith("-"):
         if argv[position] == "--":
             return position + 1
-        position += 1 if "=" in argv[position] else 2
+        position += 1 if "=" in argv[position] or argv[position].startswith("--r") else 2
     return position
 
 

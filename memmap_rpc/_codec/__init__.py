@@ -5,6 +5,7 @@ tensor travels to one destination, and makes a `Message`. That arrives as a `Del
 gives the value back.
 """
 
+from memmap_rpc._codec.code import is_interactive
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._codec.far_files import boot_id
 from memmap_rpc._codec.kinds import Reason
@@ -32,6 +33,7 @@ __all__ = [
     "decode",
     "dumps",
     "encode",
+    "is_interactive",
     "is_promised",
     "pack",
 ]

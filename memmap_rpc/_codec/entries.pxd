@@ -22,4 +22,4 @@ cdef class Entry:
 
 cdef class Encoded:
     cdef readonly bytes payload
-    cdef readonly object entries, refs
+    cdef readonly object entries, refs, others

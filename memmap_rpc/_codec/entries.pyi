@@ -21,6 +21,11 @@ class Encoded:
     payload: bytes
     entries: Sequence[Entry]
     refs: Sequence[Any]
+    others: Sequence[torch.Tensor]
     def __init__(
-        self, payload: bytes, entries: Sequence[Entry] = (), refs: Sequence[Any] = ()
+        self,
+        payload: bytes,
+        entries: Sequence[Entry] = (),
+        refs: Sequence[Any] = (),
+        others: Sequence[torch.Tensor] = (),
     ) -> None: ...

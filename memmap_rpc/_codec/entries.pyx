@@ -88,7 +88,10 @@ cdef class Entry:
 
 
 cdef class Encoded:
-    """The payload refers to entries and refs by their position."""
+    """The payload refers to entries and refs by their position.
 
-    def __init__(self, bytes payload, entries=(), refs=()):
-        self.payload, self.entries, self.refs = payload, entries, refs
+    `others` has the tensors that require grad, but were pickled in parts, such as sparse ones.
+    """
+
+    def __init__(self, bytes payload, entries=(), refs=(), others=()):
+        self.payload, self.entries, self.refs, self.others = payload, entries, refs, others

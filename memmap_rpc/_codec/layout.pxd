@@ -22,6 +22,7 @@ cdef struct Piece:
 cdef enum:  # The source of a piece.
     INLINE
     FAR_FILE  # In a file, which a line of the inline data describes.
+    ATTACHED  # In a buffer that came with the message from another host.
     SNAPSHOT
     SHARED
     LENT  # Adopted memory, from its owner.

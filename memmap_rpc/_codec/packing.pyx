@@ -49,8 +49,9 @@ class _NoRoomForCopy(Exception):
 cdef class Message:
     """What is sent. It holds its regions, so they are not recycled while it lives.
 
-    `carried` has the tensors that are left to another transport. If the message `is_spilled`, its
-    body lies in its last region. `weight` counts the shared memory that was filled for it alone.
+    `carried` has the tensors that are left to another transport or, for another host that has no
+    such one, the buffers that go with the body. If the message `is_spilled`, its body lies in its
+    last region. `weight` counts the shared memory that was filled for it alone.
     """
 
     def __cinit__(self):
@@ -59,12 +60,12 @@ cdef class Message:
 
 cpdef Message pack(Encoded encoded, policy):
     cdef Message message
-    if not encoded.entries and <size_t>len(encoded.payload) <= MAX_BODY:
+    if not encoded.entries and (<size_t>len(encoded.payload) <= MAX_BODY or policy.far):
         message = Message.__new__(Message)
         message.body = NO_TENSORS + encoded.payload
         return message
     try:
-        return _Packer(policy, not policy.far).pack(encoded)
+        return _Packer(policy, not (policy.far and policy.has_carrier)).pack(encoded)
     except _NoRoomForCopy as shortage:
         if not policy.has_carrier:
             raise CarrierNeededError(str(shortage)) from None
@@ -76,7 +77,7 @@ cdef class _Packer:
     """Builds one message. Unless it `may_copy`, every copy is left to the carrier."""
 
     cdef object policy
-    cdef bint may_copy
+    cdef bint may_copy, is_far
     cdef Py_ssize_t snapshot_from
     cdef Sizes sizes
     cdef Writer pieces, views, spans
@@ -86,7 +87,7 @@ cdef class _Packer:
 
     def __cinit__(self, policy, bint may_copy):
         self.policy, self.may_copy, self.snapshot_from = policy, may_copy, policy.snapshot_from
-        self.regions, self.carried, self.kept = [], [], []
+        self.regions, self.carried, self.kept, self.is_far = [], [], [], policy.far
 
     def __dealloc__(self):
         free_writer(&self.pieces)
@@ -149,7 +150,7 @@ cdef class _Packer:
         tensor = entry.tensor
         piece = known.get(place)
         if piece is None:
-            if self.policy.far:
+            if self.is_far:
                 piece = known[place] = self.add_far_file(region, entry.refusal)
             else:
                 memory.check_backing(region)
@@ -167,7 +168,7 @@ cdef class _Packer:
             address = entry.storage.data_ptr()
             end = address + <size_t>entry.storage.nbytes()
             if 0 < address <= entry.address and entry.address + entry.nbytes <= end:
-                piece = self.add_bytes(entry.address, entry.nbytes)
+                piece = self.add_bytes(entry.storage, entry.address, entry.nbytes)
                 flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
                 return self.add_view(entry, piece, reason, 0, None, flags)
         if entry not in placed:
@@ -182,7 +183,7 @@ cdef class _Packer:
             if len(span.members) == 1 and pieces.is_wasteful(span, tensors):
                 placed[group[span.members[0]]] = self.add_compacted(tensors[span.members[0]])
                 continue
-            piece = self.add_bytes(storage.data_ptr() + span.start, span.stop - span.start)
+            piece = self.add_bytes(storage, storage.data_ptr() + span.start, span.stop - span.start)
             for member in span.members:
                 tensor = tensors[member]
                 offset = max(0, tensor.storage_offset() - span.start // tensor.itemsize)
@@ -229,17 +230,20 @@ cdef class _Packer:
         for number in numbers:
             write(&self.views, &number, 8)
 
-    cdef Py_ssize_t add_bytes(self, size_t address, Py_ssize_t nbytes) except -1:
+    cdef Py_ssize_t add_bytes(self, owner, size_t address, Py_ssize_t nbytes) except -1:
         self.copied += nbytes
         if nbytes < self.snapshot_from or not nbytes:
             return self.add_inline(<char*>address, nbytes, layout.INLINE, nbytes)
+        if self.is_far:
+            self.carried.append(memory.array_over(address, nbytes, owner))
+            return self.add_piece(Piece(layout.ATTACHED, len(self.carried) - 1, nbytes))
         return self.add_region(self.allocate(pool.copy_of, (address, nbytes)), layout.SNAPSHOT)
 
     cdef tuple add_compacted(self, tensor):
         raw = pieces.raw(tensor)
-        if raw.nbytes < self.snapshot_from:
+        if raw.nbytes < self.snapshot_from or self.is_far:
             self.kept.append(packed := raw.contiguous())
-            return self.add_bytes(packed.data_ptr(), packed.nbytes), 0, packed.stride()
+            return self.add_bytes(packed, packed.data_ptr(), packed.nbytes), 0, packed.stride()
         region = self.allocate(pool.empty, (raw.nbytes,))
         strides = torch.empty(raw.shape, device="meta").stride()
         storage = memory.storage_over(region, Role.SNAPSHOT)
@@ -291,7 +295,7 @@ cdef class _Packer:
         cdef char* out
         size += self.sizes.inline_bytes + len(payload)
         # A message with no regions goes through the carrier, which takes a body of any length.
-        if size <= MAX_BODY or not (self.may_copy or self.regions):
+        if size <= MAX_BODY or self.is_far or not (self.may_copy or self.regions):
             message.body = PyBytes_FromStringAndSize(NULL, size)
             out = PyBytes_AS_STRING(message.body)
         else:

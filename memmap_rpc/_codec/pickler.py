@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple, TypeVar, cast
 
+import cloudpickle
 import torch
 from tensordict import MemoryMappedTensor
 
 from memmap_rpc import _memory as memory
+from memmap_rpc._codec import code
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._memory import Portable, SharedTensor, is_dense
 from memmap_rpc.errors import SharingError
@@ -54,6 +56,8 @@ class Dialect(NamedTuple):
     dispatch_table: Reducers = copyreg.dispatch_table  # These come after it.
     ref_types: frozenset[type] = frozenset()  # Set aside whole, for the layer above to send.
     tensor_at: Callable[[int], torch.Tensor] | None = None  # Replaces ours in the payload.
+    sends_code: bool = False  # Lambdas, closures and a notebook's functions can be sent.
+    has_carrier: bool = True  # Some other transport takes the tensors that are not dense.
 
 
 class _Unpickling(threading.local):
@@ -75,6 +79,7 @@ class _Pickler(pickle.Pickler):
     dialect: Dialect
     entries: list[Entry]
     refs: list[Any]
+    others: list[torch.Tensor]
     scope: object = None
     opaque: object = None  # The one tensor that this pickler leaves to its own __reduce_ex__.
 
@@ -85,8 +90,8 @@ class _Pickler(pickle.Pickler):
             return _ref_at, (len(self.refs) - 1,)
         if kind in self.dialect.overrides:
             return self.dialect.overrides[kind](obj)
-        if kind is FunctionType:
-            return NotImplemented
+        if kind is FunctionType or isinstance(obj, type):
+            return self._reduce_code(obj) if self.dialect.sends_code else NotImplemented
         if (kind is torch.Tensor or kind is SharedTensor) and (
             entry := Entry(obj, self.scope)
         ).dense:
@@ -101,10 +106,22 @@ class _Pickler(pickle.Pickler):
             return self._in_new_scope(obj.value)
         return NotImplemented
 
+    def _reduce_code(self, obj: Any) -> Any:
+        if obj.__module__ == "__main__" and code.is_interactive():
+            raise pickle.PicklingError  # Other code that cannot be imported makes pickle raise.
+        return NotImplemented
+
     def _reduce_tensor(self, tensor: torch.Tensor, kind: Any) -> Any:
         if tensor is self.opaque:
             return tensor.__reduce_ex__(_PROTOCOL)
+        if not (self.dialect.has_carrier or tensor.is_cpu or tensor.is_meta):
+            raise SharingError(
+                f"Cannot send a tensor that is on {tensor.device}. Send tensor.cpu(), and move it "
+                "back in the receiver."
+            )
         if kind is torch.Tensor or issubclass(kind, MemoryMappedTensor):
+            if not (self.dialect.has_carrier or is_dense(tensor)):
+                return self._reduce_in_parts(tensor)
             if not tensor.is_nested and tensor.layout in (torch.strided, torch.sparse_coo):
                 return self._set_aside(Entry(tensor, self.scope))
             # Stock RPC refuses the other layouts, or aborts the process on them.
@@ -123,10 +140,18 @@ class _Pickler(pickle.Pickler):
                 return torch._tensor._rebuild_from_type_v2, (load, kind, index, state)
         return self._in_new_scope(tensor, opaque=tensor)
 
+    def _reduce_in_parts(self, tensor: torch.Tensor) -> Any:
+        if not tensor.requires_grad:
+            return self._in_new_scope(tensor, opaque=tensor)
+        self.others.append(tensor)
+        return torch.Tensor.requires_grad_, (tensor.detach(),)
+
     def _reduce_parameter(self, parameter: torch.Tensor) -> Any:
         rebuild, (data, *rest) = cast(Any, parameter.__reduce_ex__(_PROTOCOL))
         if type(data) is torch.Tensor and is_dense(data):
             data = Entry(data, self.scope, of=parameter)
+        elif parameter.requires_grad:
+            self.others.append(parameter)
         return rebuild, (data, *rest)
 
     def _set_aside(self, entry: Entry) -> tuple[Any, tuple[int]]:
@@ -136,10 +161,26 @@ class _Pickler(pickle.Pickler):
     def _in_new_scope(self, obj: Any, opaque: object = None) -> Any:
         # A pickler of its own, so that (x, by_value(x)) is not taken for one object seen twice.
         file = io.BytesIO()
-        inner = _new_pickler(file, self.dialect, self.entries, self.refs)
+        inner = _new_pickler(type(self), file, self.dialect, self.entries, self.refs, self.others)
         inner.scope, inner.opaque = self.scope or object(), opaque
         inner.dump(obj)
-        return pickle.loads, (file.getvalue(),)
+        return _load_scope if self.dialect.tensor_at is None else pickle.loads, (file.getvalue(),)
+
+
+class _CodePickler(_Pickler, cloudpickle.Pickler):
+    dispatch_table = vars(pickle.Pickler)["dispatch_table"]  # Cloudpickle's own is a constant.
+
+    def _reduce_code(self, obj: Any) -> Any:
+        if code.is_importable(obj):
+            return NotImplemented
+        return cloudpickle.Pickler.reducer_override(self, obj)
+
+
+def _load_scope(payload: bytes) -> Any:
+    value = pickle.loads(payload)
+    unchecked = torch._utils._sparse_tensors_to_validate  # Only torch.load ever empties this.
+    unchecked[:] = [tensor for tensor in unchecked if tensor is not value]
+    return value
 
 
 def _entry_for(portable: Portable) -> Entry:
@@ -157,11 +198,11 @@ def _is_thin_subclass(kind: Any) -> bool:
 
 
 def _new_pickler(
-    file: io.BytesIO, dialect: Dialect, entries: list[Entry], refs: list[Any]
+    kind: type[_Pickler], file: io.BytesIO, dialect: Dialect, *aside: list[Any]
 ) -> _Pickler:
-    pickler = _Pickler(file, _PROTOCOL)
+    pickler = kind(file, _PROTOCOL)
     pickler.dispatch_table = dialect.dispatch_table
-    pickler.dialect, pickler.entries, pickler.refs = dialect, entries, refs
+    pickler.dialect, (pickler.entries, pickler.refs, pickler.others) = dialect, aside
     return pickler
 
 
@@ -169,10 +210,20 @@ PLAIN = Dialect()
 
 
 def dumps(obj: Any, dialect: Dialect = PLAIN) -> Encoded:
+    try:
+        return _dump(_Pickler, obj, dialect)
+    except (pickle.PicklingError, AttributeError):
+        if not dialect.sends_code:
+            raise
+    table = {**cloudpickle.Pickler.dispatch_table, **dialect.dispatch_table}
+    return _dump(_CodePickler, obj, dialect._replace(dispatch_table=table))
+
+
+def _dump(kind: type[_Pickler], obj: Any, dialect: Dialect) -> Encoded:
     file = io.BytesIO()
-    pickler = _new_pickler(file, dialect, [], [])
+    pickler = _new_pickler(kind, file, dialect, [], [], [])
     pickler.dump(obj)
-    return Encoded(file.getvalue(), pickler.entries, pickler.refs)
+    return Encoded(file.getvalue(), pickler.entries, pickler.refs, pickler.others)
 
 
 def loads(

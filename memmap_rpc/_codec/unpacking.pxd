@@ -12,8 +12,8 @@ cdef class Delivery:
     cdef readonly uint8_t kind
     cdef readonly uint64_t id
     cdef readonly bytes note
-    cdef public object refs, target
+    cdef public object refs, target, scope
 
     cpdef load(self, carried=*)
     cdef list tensors(self, Reader* body, carried)
-    cdef tuple storage_of(self, const char* at, Reader inline_data)
+    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize)

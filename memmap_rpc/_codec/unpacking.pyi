@@ -15,6 +15,7 @@ class Delivery:
     id: int
     note: bytes
     target: Any
+    scope: Any
     refs: Any
     copies: Sequence[tuple[torch.Tensor, int, Reason]]
     lent: Sequence[tuple[tuple[int, int, int], weakref.ref[torch.UntypedStorage]]]

@@ -42,6 +42,7 @@ cdef class Delivery:
     """A message that has arrived. It can be loaded once.
 
     Each of its handles keeps a region from being recycled, and has a method `claim` that leases it.
+    From another host, the handles are ZeroMQ's frames instead.
     For the callee's warnings, `load` fills in `copies`, with a (tensor, version, reason) for each
     tensor that was copied unasked, and `lent`, with a (block, weak reference to the storage) for
     each storage that its owner has adopted.
@@ -137,7 +138,8 @@ cdef class Delivery:
                         found = storages.get(view.piece)
                         if found is None:
                             source = pieces + view.piece * sizeof(Piece)
-                            found = storages[view.piece] = self.storage_of(source, inline_data)
+                            found = self.storage_of(source, inline_data, itemsize)
+                            storages[view.piece] = found
                         storage, room, segment = <tuple>found
                         if view.offset < 0 or (
                             product_overflows(view.offset, itemsize, &end)
@@ -158,7 +160,7 @@ cdef class Delivery:
                 ordinary.__exit__(None, None, None)
         return tensors
 
-    cdef tuple storage_of(self, const char* at, Reader inline_data):
+    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize):
         """The storage of a piece, its size and, unless it is a copy, its segment."""
         cdef Piece piece
         cdef const char* source
@@ -168,6 +170,12 @@ cdef class Delivery:
             storage = torch.UntypedStorage(piece.nbytes, device="cpu")
             copy_bytes(<char*><size_t>storage.data_ptr(), source, piece.nbytes)
             return storage, piece.nbytes, None
+        if piece.source == layout.ATTACHED and piece.position < <uint64_t>len(self.handles):
+            buffer = self.handles[piece.position]
+            if not hasattr(buffer, "buffer") or not 0 < len(buffer) == piece.nbytes:
+                malformed("its pieces do not match its buffers")
+            storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+            return storage.clone() if storage.data_ptr() % itemsize else storage, piece.nbytes, None
         if piece.source == layout.FAR_FILE:
             skip(&inline_data, piece.position)
             line = inline_data.data[: inline_data.left].partition(b"\n")[0]

@@ -20,7 +20,7 @@ from libc.stdint cimport int64_t, uint8_t
 from tensordict import MemoryMappedTensor
 from torch import Tensor
 
-from memmap_rpc._codec import pickler
+from memmap_rpc._codec import code, pickler
 from memmap_rpc._memory import SharedTensor
 
 from memmap_rpc._codec.buffers cimport Reader, Writer, free_writer, malformed, read, skip, write
@@ -42,7 +42,7 @@ cdef dict modules = sys.modules
 cdef dict names = {}
 cdef object plain_tensor = Tensor, shared_tensor = SharedTensor
 cdef object mapped_tensor = MemoryMappedTensor, builtin_function = BuiltinFunctionType
-cdef object plain_dialect = pickler.PLAIN
+cdef object plain_dialect = pickler.PLAIN, is_interactive = code.is_interactive
 
 
 cpdef Encoded encode(value, dialect=None):
@@ -53,6 +53,7 @@ cpdef Encoded encode(value, dialect=None):
     cdef Encoded encoded = Encoded.__new__(Encoded)
     encoded.payload = encoder.out.data[: encoder.out.size]
     encoded.entries, encoded.refs = encoder.entries or (), encoder.refs or ()
+    encoded.others = ()
     return encoded
 
 
@@ -165,6 +166,8 @@ cdef class _Encoder:
     cdef bint put_global(self, value) except -1:
         module, name = getattr(value, "__module__", None), value.__qualname__
         if type(module) is not str or type(name) is not str:
+            return False
+        if module == "__main__" and is_interactive() and self.dialect.sends_code:
             return False
         try:
             if _find(modules[module], name) is not value:

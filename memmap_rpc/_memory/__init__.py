@@ -13,7 +13,7 @@ from memmap_rpc._memory.pool import pool
 from memmap_rpc._memory.segment import Region, Segment, name_of
 from memmap_rpc._memory.segments import map_file
 from memmap_rpc._memory.sharing import bytes_of, empty, is_shared, locate, region_of, share, zeros
-from memmap_rpc._memory.storage import Role, storage_over
+from memmap_rpc._memory.storage import Role, array_over, storage_over
 from memmap_rpc._memory.tensor import (
     SharedTensor,
     as_shared,
@@ -41,6 +41,7 @@ __all__ = [
     "Spinner",
     "adopt",
     "adoption",
+    "array_over",
     "as_shared",
     "bytes_of",
     "check_backing",

@@ -50,15 +50,19 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
 
 
 class _Anchor(np.ndarray[Any, Any]):
-    """The buffer behind a storage. Torch holds it until the last view dies; it holds the region."""
+    owner: object
 
-    region: Region
+
+def array_over(address: int, nbytes: int, owner: object) -> np.ndarray[Any, Any]:
+    """A buffer that keeps the owner of its bytes alive."""
+    anchor = _Anchor(nbytes, np.uint8, libc.view(address, nbytes))
+    anchor.owner = owner
+    return anchor
 
 
 def buffer_over(region: Region) -> torch.UntypedStorage:
-    """An ordinary storage that keeps `region` alive."""
-    anchor = _Anchor(region.nbytes or 1, np.uint8, libc.view(region.address, region.nbytes or 1))
-    anchor.region = region
+    """An ordinary storage that keeps `region` alive until its last view dies."""
+    anchor = array_over(region.address, region.nbytes or 1, region)
     storage = torch.frombuffer(anchor, dtype=torch.uint8).untyped_storage()
     return storage if region.nbytes else storage[0:0]
 

@@ -1,7 +1,9 @@
-"""Connections between the processes of one host, and the names under which they find each other."""
+"""Connections between processes, and the ways in which those find each other."""
 
-from memmap_rpc._net.connection import VERSION, Connection, CutOffError, other_version
+from memmap_rpc._net.channel import VERSION, Channel, CutOffError, other_version
+from memmap_rpc._net.connection import Connection
 from memmap_rpc._net.names import Announcement, checked_name, find
+from memmap_rpc._net.rendezvous import swap_cards
 from memmap_rpc._net.sockets import Listener, accept, connect, host_id, listen, listening
 from memmap_rpc.errors import BrokenError
 
@@ -11,6 +13,7 @@ __all__ = [
     "ENDED",
     "VERSION",
     "Announcement",
+    "Channel",
     "Connection",
     "CutOffError",
     "Listener",
@@ -22,4 +25,5 @@ __all__ = [
     "listen",
     "listening",
     "other_version",
+    "swap_cards",
 ]

@@ -13,8 +13,9 @@ from libc.stdint cimport uint16_t, uint32_t
 from posix.mman cimport munmap
 
 from memmap_rpc._memory import libc
+from memmap_rpc._net.channel import VERSION, other_version
 from memmap_rpc._util import timer
-from memmap_rpc.errors import BrokenError, ClosedError, MemmapRpcError, PeerError
+from memmap_rpc.errors import MemmapRpcError, PeerError
 
 from memmap_rpc._codec.buffers cimport Writer, free_writer, malformed, write
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable, fail
@@ -37,7 +38,6 @@ cdef extern from "<sys/socket.h>" nogil:
     int shutdown(int sock, int how)
 
 
-VERSION = 2
 cdef bytes GREETING = b"%cmrpc" % packets.HELLO
 cdef double SWEEP_SECONDS = 1.0
 cdef size_t FILE_BYTES = 2 * ring.RING_BYTES
@@ -49,17 +49,6 @@ cdef struct Header:
     uint16_t kind, is_spilled, is_empty, unused
 
 
-class CutOffError(ClosedError, PeerError):
-    """This process closed the connection."""
-
-
-def other_version(theirs):
-    return (
-        f"The peer speaks version {theirs} of memmap_rpc's protocol, and this process version "
-        f"{VERSION}. Install the same release for both."
-    )
-
-
 cdef class _Mapping:
     cdef size_t address
 
@@ -68,7 +57,7 @@ cdef class _Mapping:
             munmap(<void*>self.address, FILE_BYTES)
 
 
-cdef class Connection:
+cdef class Connection(Channel):
     """One end of a connection, over a connected socket that it takes over. One end must `open` it.
 
     Any thread may send. One at a time may `receive`, and only that one may `close`; the others can
@@ -80,6 +69,9 @@ cdef class Connection:
 
     def fileno(self):
         return self.socket.get()
+
+    def watch(self, pool, callback):
+        return pool.watch(self.socket.get(), callback)
 
     def open(self, bytes label=b""):
         """Make the rings. Messages can follow at once, even if the other end has yet to accept."""
@@ -106,9 +98,15 @@ cdef class Connection:
             self.pump()
             if self.outgoing is None and not self.has_hung_up:
                 _sleep_on(self.socket.get(), POLLIN, deadline, 0.05)
-        if not self.try_send(message):
-            self.wait_to_send(message, deadline)
+        self.put(message, deadline)
         self.wake()
+
+    cdef put(self, Message message, double deadline):
+        """The reader sends no word of new room, since that is so seldom needed. So this polls."""
+        while not self.try_send(message):
+            self.wake()
+            if _sleep_on(self.socket.get(), POLLRDHUP, deadline, 0.002):
+                raise self.ending()
 
     cdef bint try_send(self, Message message) except -1:
         """Publish a message, unless there is no room. It is quiet until `wake` is called."""
@@ -177,7 +175,6 @@ cdef class Connection:
         return True
 
     cdef void wake(self) noexcept:
-        """Make sure that the other end reads all that has been published."""
         cdef char packet = packets.WAKE_UP
         if self.is_closed():
             return
@@ -187,14 +184,8 @@ cdef class Connection:
         elif signal != ring.AWAKE:  # If the socket is full, it wakes the reader anyway.
             send_packet(self.socket.get(), &packet, 1, NULL, 0)
 
-    cdef wait_to_send(self, Message message, double deadline):
-        """The reader sends no word of new room, since that is so seldom needed. So this polls."""
-        self.wake()
-        while True:
-            if _sleep_on(self.socket.get(), POLLRDHUP, deadline, 0.002):
-                raise self.ending()
-            if self.try_send(message):
-                return
+    cdef bint is_drained(self) noexcept:
+        return self.outgoing.is_drained()
 
     def _sweep(self):
         """Give back the descriptors and the pages that are no longer in use."""
@@ -233,7 +224,6 @@ cdef class Connection:
         return delivery
 
     cdef pump(self):
-        """Read all that the socket has. That uses up the doorbell, so read the ring afterwards."""
         cdef char packet[4096]
         cdef int fds[MAX_FDS]
         cdef int count
@@ -272,8 +262,10 @@ cdef class Connection:
             raise PeerError(f"Cannot accept a connection: {error}") from None
         self.label = packet[len(GREETING) + 1 :]
 
+    cdef bint has_record(self) noexcept:
+        return self.incoming is not None and self.incoming.has_record()
+
     cdef bint arm(self) noexcept:
-        """Ask for the doorbell. Returns whether an urgent record is there already."""
         if self.incoming is None or self.is_closed():
             return False
         return self.incoming.ask_for(ring.DOORBELL)
@@ -283,7 +275,6 @@ cdef class Connection:
             self.incoming.ask_for(ring.AWAKE)
 
     cdef Delivery take(self):
-        """The next message, or None. After an error, the connection is of no more use."""
         cdef Delivery delivery = None
         cdef bint was_collecting
         while delivery is None:
@@ -337,16 +328,9 @@ cdef class Connection:
     # Ending.
 
     cdef bint is_closed(self) noexcept:
-        """Whether this end has closed it. In a forked child, it has."""
         return self.is_cut or self.socket.get() < 0
 
-    cdef object ending(self):
-        if self.is_closed():
-            return CutOffError("This process has closed the connection.")
-        return BrokenError(self.refusal or "The other process has closed the connection.")
-
     def refuse(self, error):
-        """Close the connection, and tell the other end why."""
         cdef bytes packet = bytes([packets.REFUSAL]) + str(error).encode(errors="replace")[:2048]
         send_packet(self.socket.get(), <char*>packet, len(packet), NULL, 0)
         self.close()
@@ -357,7 +341,6 @@ cdef class Connection:
         shutdown(self.socket.get(), SHUT_RDWR)
 
     cpdef close(self):
-        """The other end can still read all that was sent."""
         self.interrupt()
         self.socket.close()
         self.exports, self.imports = Exports(), Imports()

@@ -1,33 +1,48 @@
-"""Calls, futures and refs between the workers of one host. Nothing here knows of torch's RPC."""
+"""Calls, futures, refs and gradients between workers. Nothing here knows of torch's RPC."""
 
+from memmap_rpc._runtime import autograd, kinds, tracing
 from memmap_rpc._runtime.client import Token
 from memmap_rpc._runtime.diagnostics import note_kept
-from memmap_rpc._runtime.execution import Later, async_target, execute
+from memmap_rpc._runtime.execution import Later, async_execution, async_target, execute, later
 from memmap_rpc._runtime.failures import Failure, as_stock, gone, timed_out
-from memmap_rpc._runtime.futures import CallFuture, fail
+from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
 from memmap_rpc._runtime.host import Host
 from memmap_rpc._runtime.lending import StandIn, leave_with
+from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
-from memmap_rpc._runtime.runtime import Runtime
+from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
+from memmap_rpc._runtime.settings import Settings, choice, choose_as_run_says
 
 __all__ = [
+    "MIN_THREADS",
     "UNSET_TIMEOUT",
     "CallFuture",
     "Failure",
     "Host",
     "Later",
+    "Owned",
     "Peer",
     "Ref",
     "Runtime",
+    "Settings",
     "StandIn",
     "Token",
     "as_stock",
+    "async_execution",
     "async_target",
+    "autograd",
+    "choice",
+    "choose_as_run_says",
+    "collect_all",
+    "collect_all_hook",
     "execute",
     "fail",
     "gone",
+    "kinds",
+    "later",
     "leave_with",
     "note_kept",
     "timed_out",
+    "tracing",
 ]

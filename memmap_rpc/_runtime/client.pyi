@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from memmap_rpc._codec import Delivery, Message
-from memmap_rpc._net import Connection
+from memmap_rpc._net import Channel
 from memmap_rpc._runtime.pool import Lane, LeaderFollowers
 
 class Call:
@@ -26,7 +26,7 @@ class Client:
     def __init__(self, pool: LeaderFollowers, callbacks: Lane) -> None: ...
     @property
     def is_connected(self) -> bool: ...
-    def attach(self, connection: Connection) -> None: ...
+    def attach(self, connection: Channel) -> None: ...
     def post(
         self, message: Message, items: Sequence[Any], deadline: float, is_quiet: bool = False
     ) -> None: ...

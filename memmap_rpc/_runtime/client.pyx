@@ -10,6 +10,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t, uint64_t
 
+from memmap_rpc._runtime import kinds
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
 from memmap_rpc._codec.packing cimport Message
@@ -19,7 +20,7 @@ from memmap_rpc._memory.waits cimport (
     Spinner, exchange32, full_fence, futex_wait, futex_wake, load32, now, store32,
 )
 from memmap_rpc._net cimport ring
-from memmap_rpc._net.connection cimport Connection
+from memmap_rpc._net.channel cimport Channel
 from memmap_rpc._net.ring cimport Ring
 from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
 
@@ -27,6 +28,7 @@ cdef enum:
     MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
     MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
 
+cdef int SERVICE = kinds.SERVICE
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
 
 
@@ -45,6 +47,7 @@ cdef class Call:
     cdef object callback
     cdef readonly object outcome
     cdef public bint observed
+    cdef bint is_service
 
     @property
     def is_done(self):
@@ -132,7 +135,7 @@ cdef class Client:
 
     cdef LeaderFollowers pool
     cdef Lane callbacks
-    cdef Connection connection
+    cdef Channel connection
     cdef object key
     cdef dict pending  # By id. None stands for a call that was given up, but not yet answered.
     cdef Call leader
@@ -155,12 +158,12 @@ cdef class Client:
     def is_connected(self):
         return self.connection is not None
 
-    def attach(self, Connection connection):
+    def attach(self, Channel connection):
         if self.connection is not None:  # Another thread was quicker.
             connection.close()
         else:
-            self.key = self.pool.watch(connection.fileno(), self._on_event)
             self.connection = connection
+            self.key = connection.watch(self.pool, self._on_event)
 
     # Sending.
 
@@ -207,9 +210,10 @@ cdef class Client:
     cdef Call new_call(self, Message message, double deadline):
         cdef Call call = Call.__new__(Call)
         call.client, call.id, call.deadline = self, message.id, deadline
+        call.is_service = message.kind == SERVICE
         return call
 
-    cdef Connection send(self, Message message, items, double deadline, Call call):
+    cdef Channel send(self, Message message, items, double deadline, Call call):
         cdef list drops = None
         self.senders += 1
         try:
@@ -221,15 +225,17 @@ cdef class Client:
                 del self.dropped[:10_000]
             if items or drops:
                 message.note = encode((items, drops or ())).payload
-            if not connection.try_send(message):
-                connection.wait_to_send(message, deadline)
             if call is not None:
                 self.pending[call.id] = call
+            connection.put(message, deadline)
             if drops:
                 for _, number in drops:
                     self.held.discard(number)
             return connection
         except BaseException:
+            if call is not None and not message.is_sent:
+                call.callback = None
+                self.pending.pop(call.id, None)
             if drops and not message.is_sent:
                 self.dropped.extend(drops)
                 self._flush_soon()
@@ -244,7 +250,7 @@ cdef class Client:
         while not call.done:
             if self.connection is None or self.connection.is_closed():  # As in a forked child.
                 self.abort(call, None)
-            elif self.leader is None:
+            elif self.leader is None and self.connection.incoming is not None:
                 self.lead(call, may_spin and not a_thread_spins and not self.spinner.is_resting())
                 may_spin = False
             else:
@@ -284,7 +290,7 @@ cdef class Client:
 
     cpdef drain(self):
         """Pass on the replies that have come. Unless there is a leader, ask for the doorbell."""
-        cdef Connection connection = self.connection
+        cdef Channel connection = self.connection
         cdef Delivery reply
         cdef Call call
         if connection is None:
@@ -303,7 +309,7 @@ cdef class Client:
                 else:
                     call.finish(reply)
             elif connection.has_hung_up and not connection.is_closed():
-                if not connection.incoming.has_record():
+                if not connection.has_record():
                     return self.lose(connection, connection.refusal)
             elif self.leader is not None or not connection.arm():
                 return
@@ -341,16 +347,18 @@ cdef class Client:
         return earliest
 
     def is_waiting(self):
-        """Whether any call that has not been given up is unanswered."""
+        """Whether a call of the program's is unanswered, and has not been given up."""
+        cdef Call call
         self.drain()
-        return self.senders > 0 or any([call is not None for call in list(self.pending.values())])
+        calls = [call for call in list(self.pending.values()) if call is not None]
+        return self.senders > 0 or any([not call.is_service for call in calls])
 
     def close_if_idle(self):
         """Close the connection if nothing would be lost by that."""
         self.drain()
         connection = self.connection
         if connection is not None and not (self.senders or self.pending or connection.is_closed()):
-            if connection.outgoing.is_drained():
+            if connection.is_drained():
                 self.detach()
             else:
                 connection.wake()
@@ -364,16 +372,16 @@ cdef class Client:
         self.pool.forget(self.key)
         connection.close()
 
-    cdef lose(self, Connection connection, cause):
+    cdef lose(self, Channel connection, cause):
         cdef Call call
         if connection is not self.connection:
             return
         pending, self.pending = self.pending, {}
         self.detach()
+        self._on_lost(cause)
         for call in pending.values():
             if call is not None:
                 self.abort(call, cause)
-        self._on_lost()
 
     cdef abort(self, Call call, cause):
         error = self._failure(cause)

@@ -17,20 +17,29 @@ _UNESCAPED = {"n": "\n", "t": "\t", "\\": "\\"}
 class Failure:
     """An exception as a value. It holds no traceback, and so none of the call's arguments."""
 
-    __slots__ = ("kind", "text")
+    __slots__ = ("keeps_type", "kind", "text")
 
-    def __init__(self, text: str, kind: type[BaseException] = RuntimeError) -> None:
-        self.text, self.kind = text, kind
+    def __init__(
+        self, text: str, kind: type[BaseException] = RuntimeError, keeps_type: bool = False
+    ) -> None:
+        """With `keeps_type`, it is raised as `kind` even where torch would raise RuntimeError."""
+        self.text, self.kind, self.keeps_type = text, kind, keeps_type
 
     @classmethod
-    def of(cls, error: BaseException, kind: type[BaseException] = RuntimeError) -> Failure:
-        return cls(f"{type(error).__name__}: {error}", kind)
+    def of(
+        cls, error: BaseException, kind: type[BaseException] = RuntimeError, where: str = ""
+    ) -> Failure:
+        """With `where`, the text also has that and the traceback."""
+        text = f"{type(error).__name__}: {error}"
+        if where:
+            text = f"On {where}:\n{text}\n{''.join(traceback.format_tb(error.__traceback__))}"
+        return cls(text, kind)
 
     @classmethod
     def reported(cls, error: BaseException, where: str) -> Failure:
         """The failure of a user's function, with its traceback. It is printed here too."""
         if not isinstance(error, Exception):  # SystemExit ends the call, not the worker.
-            return cls.of(error)
+            return cls.of(error, where=where)
         try:
             summary = re.sub(r"\\([nt\\])", lambda match: _UNESCAPED[match[1]], repr(error))
         except Exception:
@@ -53,14 +62,14 @@ class Failure:
     def __reduce__(self) -> tuple[Any, ...]:
         # The text must arrive even if the type cannot, being local or unknown at the other end.
         try:
-            return _load_failure, (self.text, pickle.dumps(self.kind))
+            return _load_failure, (self.text, pickle.dumps(self.kind), self.keeps_type)
         except Exception:
             return Failure, (self.text,)
 
 
-def _load_failure(text: str, kind: bytes) -> Failure:
+def _load_failure(text: str, kind: bytes, keeps_type: bool) -> Failure:
     try:
-        return Failure(text, pickle.loads(kind))
+        return Failure(text, pickle.loads(kind), keeps_type)
     except Exception:
         return Failure(text)
 
@@ -79,5 +88,6 @@ def timed_out(timeout: float) -> RuntimeError:
     )
 
 
-def gone(name: str) -> BrokenError:
-    return BrokenError(f"The call to {name} failed: that process died or shut down.")
+def gone(name: str, is_far: bool = False) -> BrokenError:
+    more = ", or its host cannot be reached" if is_far else ""
+    return BrokenError(f"The call to {name} failed: that process died or shut down{more}.")

@@ -1,17 +1,22 @@
-"""Torch's futures, completed from Python."""
+"""Torch's futures, completed from Python, and awaited from asyncio."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
 import torch
 
 from memmap_rpc._runtime.client import Call
 from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._util.hooks import Hook
 
 _Native = torch._C.Future
+collect_all_hook = Hook(torch._C, "_collect_all")
 
 
 class CallFuture(torch.futures.Future[Any]):
@@ -31,6 +36,19 @@ class CallFuture(torch.futures.Future[Any]):
     def wait(self) -> Any:
         if self.call is not None:
             self.call.wait()
+        return _Native.wait(self)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Cancelling the wait leaves the call running."""
+        if not self.done():
+            loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(woken.set)
+
+            self.add_done_callback(wake)
+            yield from woken.wait().__await__()
         return _Native.wait(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
@@ -57,3 +75,26 @@ def fail(future: torch.futures.Future[Any], error: BaseException) -> None:
 
 def _raise(failure: Failure, _: object) -> NoReturn:
     raise failure.exception()
+
+
+def collect_all(futures: list[Any]) -> Any:
+    """Torch's, which ends at the first failure, taught to see the failure of a CallFuture."""
+    if not any(isinstance(future, CallFuture) for future in futures):
+        return collect_all_hook.stock(futures)
+    combined, undecided = CallFuture(), threading.Lock()
+
+    def complete(done: Any, is_last: bool = False) -> None:
+        try:
+            value = done.wait()
+        except Exception as error:
+            if undecided.acquire(blocking=False):
+                fail(combined, error)
+        else:
+            if is_last and undecided.acquire(blocking=False):
+                combined.set_result(value)
+
+    for future in futures:
+        future.add_done_callback(complete)
+    everything = collect_all_hook.stock(futures)
+    everything.add_done_callback(lambda done: complete(done, is_last=True))
+    return combined

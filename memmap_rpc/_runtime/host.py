@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from memmap_rpc._codec import DEFAULT_THRESHOLD, Dialect, Encoded, Policy, encode
+from memmap_rpc._codec import Dialect, Encoded, encode
+from memmap_rpc._runtime.autograd import Worker
+from memmap_rpc._runtime.futures import CallFuture
 from memmap_rpc._runtime.refs import Ref
 from memmap_rpc.errors import SharingError
 
@@ -16,11 +18,11 @@ if TYPE_CHECKING:
 class Host:
     """These defaults serve a runtime that stands alone. An adapter overrides them."""
 
-    ref_class: type[Ref] = Ref
+    ref_class: Callable[..., Ref] = Ref
     # Its `ref_types` may include refs of another system, which are called foreign.
     dialect = Dialect(ref_types=frozenset({Ref}))
-    for_arguments = Policy(adopt_from=DEFAULT_THRESHOLD)
-    for_results = Policy()
+    future_class: type[CallFuture] = CallFuture
+    worker: Worker  # Only a host whose calls can be in an autograd context has this.
     relay: Callable[..., Any] | None = None  # See `execute`.
 
     def default_timeout(self) -> float:
@@ -47,6 +49,6 @@ class Host:
     def fetch_elsewhere(self, ref: Ref, timeout: float) -> Any:
         """The value of `ref`, or a Failure, by a transport that can carry any tensor."""
         raise SharingError(
-            "The result holds a tensor that is not a dense CPU one, or that there was no shared "
-            "memory to copy, and there is no other transport to carry it."
+            "There was no shared memory for a copy of the result, or it holds a tensor that is "
+            "not a dense CPU one, and there is no other transport to carry it."
         )

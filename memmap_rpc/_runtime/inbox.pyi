@@ -1,13 +1,14 @@
 from memmap_rpc._codec import Message
-from memmap_rpc._net import Connection
+from memmap_rpc._net import Channel
 from memmap_rpc._runtime.peer import Peer
-from memmap_rpc._runtime.pool import LeaderFollowers
+from memmap_rpc._runtime.pool import Lane, LeaderFollowers
 from memmap_rpc._runtime.server import Server
 
 class Inbox:
     sender: Peer | None
+    is_far: bool
     def __init__(
-        self, connection: Connection, pool: LeaderFollowers, server: Server, threads: int
+        self, connection: Channel, pool: LeaderFollowers, server: Server, lane: Lane
     ) -> None: ...
     @property
     def label(self) -> bytes | None: ...

@@ -9,11 +9,11 @@ from memmap_rpc.errors import PeerError
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._memory.waits cimport full_fence, load64
-from memmap_rpc._net.connection cimport Connection
+from memmap_rpc._net.channel cimport Channel
 from memmap_rpc._runtime.pool cimport Job, Lane, LeaderFollowers, Source
 
 cdef int CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL, REMOTE = kinds.REMOTE
-cdef int CREATED = kinds.CREATED
+cdef int SERVICE = kinds.SERVICE, CREATED = kinds.CREATED
 
 
 cdef class Inbox(Source):
@@ -21,18 +21,20 @@ cdef class Inbox(Source):
 
     A request that has to do with refs first goes to `server.admit`, which sees requests one at a
     time and in order, must not block, and says whether there is more to do. Then it goes to
-    `server.run`, as a job. Asynchronous calls share a lane of `threads` threads.
+    `server.run`, as a job. Asynchronous calls wait in `lane`, and so do all others if that has
+    room for only one.
     """
 
     cdef LeaderFollowers pool
     cdef Lane lane
     cdef object server, run, key
     cdef public object sender
+    cdef readonly bint is_far
 
-    def __cinit__(self, Connection connection, LeaderFollowers pool, server, int threads):
-        self.connection, self.pool, self.lane = connection, pool, Lane(threads)
-        self.server, self.run = server, server.run
-        self.key = pool.watch(connection.fileno(), self._on_event)
+    def __cinit__(self, Channel connection, LeaderFollowers pool, server, Lane lane):
+        self.connection, self.pool, self.lane = connection, pool, lane
+        self.server, self.run, self.is_far = server, server.run, connection.is_far
+        self.key = connection.watch(pool, self._on_event)
 
     @property
     def label(self):
@@ -52,24 +54,21 @@ cdef class Inbox(Source):
         self.is_being_read = True
         try:
             while job is None and (request := self.connection.take()) is not None:
-                if request.note or not (request.kind == CALL or request.kind == ASYNC_CALL):
+                if request.note or not SERVICE <= request.kind <= ASYNC_CALL:
                     if not self.server.admit(self, request):
                         continue
-                queues = request.kind == ASYNC_CALL or request.kind == REMOTE
+                queues = (CALL if self.lane.limit == 1 else ASYNC_CALL) <= request.kind <= REMOTE
                 job = self.pool.admit(self.run, (self, request), self.lane if queues else None)
                 if job is None:
                     request.hold()
             # It may have hung up after the ring was last looked at.
-            if job is None and self.connection.has_hung_up and self.unread() == 0:
+            if job is None and self.connection.has_hung_up and not self.connection.has_record():
                 self.close()
         except Exception as error:
             self.close(error)
         finally:
             self.is_being_read = False
         return job
-
-    cdef bint unread(self) noexcept:
-        return self.connection.incoming is not None and self.connection.incoming.has_record()
 
     def open(self):
         """Learn the caller's label, if that has come."""
@@ -79,10 +78,8 @@ cdef class Inbox(Source):
     def catch_up(self):
         """Admit every request that has been sent so far."""
         ring = self.connection.incoming
-        if ring is None:
-            return
-        cdef unsigned long long head = load64(&ring.control.head)
-        while self.is_being_read or (ring.position < head and self.has_news()):
+        cdef unsigned long long head = 0 if ring is None else load64(&ring.control.head)
+        while self.is_being_read or (self.has_news() and (ring is None or ring.position < head)):
             if self.is_being_read:
                 with nogil:
                     usleep(20)
@@ -93,9 +90,8 @@ cdef class Inbox(Source):
 
     def answer(self, Message reply, bint is_last=False):
         """Send a reply. With `is_last`, this thread is just about to look for its next job."""
-        cdef Connection connection = self.connection
-        if not connection.try_send(reply):
-            connection.wait_to_send(reply, INFINITY)
+        cdef Channel connection = self.connection
+        connection.put(reply, INFINITY)
         if is_last:  # The caller's next request then needs no doorbell.
             self.pool.notice(self)
             connection.disarm()
@@ -104,7 +100,7 @@ cdef class Inbox(Source):
             return
         # The caller does not wake us for a FETCH that it sends before it has seen this reply.
         full_fence()
-        if not is_last and self.unread():
+        if not is_last and connection.has_record():
             self.pool.notice(self)
             self.pool.summon()
 

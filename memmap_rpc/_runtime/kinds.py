@@ -5,20 +5,22 @@ sender has dropped since its last request. The note of a reply lists its refs.
 """
 
 # Requests that run a function. The list has the refs among the arguments.
-CALL = 1  # Its caller is waiting, so it gets a thread at once.
-ASYNC_CALL = 2
-REMOTE = 3  # The result stays with the callee, as a ref whose id is that of the request.
+SERVICE = 1  # The library's own. It gets a thread at once, and a shutdown does not wait for it.
+CALL = 2  # Its caller is waiting, so it gets a thread at once.
+ASYNC_CALL = 3
+REMOTE = 4  # The result stays with the callee, as a ref whose id is that of the request.
 
 # Requests about refs.
-FETCH = 4  # The list has the ref whose value is wanted.
-AWAIT = 5  # The same, but the reply says only that the value exists.
-STORE = 6  # The message itself becomes the value of a new ref.
-FILL = 7  # The same, for a ref that the receiver has made and may have given up.
-FORK = 8  # The list has a token that the sender is giving to a third worker.
-AUDIT = 9  # The list has tokens that a dead worker may not have lived to deliver.
-VOID = 10  # The answer to that, with those that never arrived. With none, it carries drops.
+FETCH = 5  # The list has the ref whose value is wanted.
+AWAIT = 6  # The same, but the reply says only that the value exists.
+STORE = 7  # The message itself becomes the value of a new ref.
+FILL = 8  # The same, for a ref that the receiver has made and may have given up.
+FORK = 9  # The list has a token that the sender is giving to a third worker.
+AUDIT = 10  # The list has tokens that a dead worker may not have lived to deliver.
+VOID = 11  # The answer to that, with those that never arrived. With none, it carries drops.
 
 # Replies.
-RESULT = 11  # The body is the result, or a Failure.
-CREATED = 12  # The answer to REMOTE.
-ELSEWHERE = 13  # The result needs another transport. The body is a ref to it.
+RESULT = 12  # The body is the result, or a Failure.
+CREATED = 13  # The answer to REMOTE.
+ELSEWHERE = 14  # The result needs another transport. The body is a ref to it.
+TRACED = 15  # The body is the result, and its trace for an autograd context.

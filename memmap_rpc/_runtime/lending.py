@@ -6,6 +6,7 @@ So the receiver knows of them without decoding the value, and releases them even
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +16,7 @@ from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.client import Token
 from memmap_rpc._runtime.refs import Ref
 from memmap_rpc._util import deadlines
-from memmap_rpc.errors import BrokenError, ClosedError
+from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 if TYPE_CHECKING:
     from memmap_rpc._runtime.peer import Peer
@@ -45,10 +46,22 @@ def lend(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
                 items.append(ref._id)
             else:
                 items.append(_give(ref, to, deadlines.NEVER if deadline is None else deadline))
+        if "|" in to.runtime.address:
+            _await_far_owners(items, to.runtime, deadline)
     except BaseException:
         take_back(items, to.runtime)
         raise
     return items
+
+
+def _await_far_owners(items: Sequence[Any], runtime: Runtime, deadline: float | None) -> None:
+    """What is sent to another host dies with its sender. A FORK must not, once the ref is out."""
+    given = [item for item in items if type(item) is tuple and item[0] == _GIVEN]
+    owners = [owner for owner in {runtime.peer(*item[3:]) for item in given} if owner.is_far]
+    seconds = 0 if deadline in (None, deadlines.NEVER) else max(deadline - time.monotonic(), 1e-3)
+    for answer in [owner.serve(int, (), seconds) for owner in owners]:
+        with contextlib.suppress(PeerError):  # The receiver finds that out when it uses the ref.
+            answer.wait()
 
 
 def leave_with(to: Peer, data: Any, deadline: float) -> StandIn:

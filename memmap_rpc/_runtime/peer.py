@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import Delivery, Message, decode
+from memmap_rpc._codec import Delivery, Message, Policy, decode, encode, pack
 from memmap_rpc._net import CutOffError
-from memmap_rpc._runtime import failures, kinds, lending
+from memmap_rpc._runtime import failures, kinds, lending, tracing
 from memmap_rpc._runtime.client import Call, Client, Token
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.futures import CallFuture, fail
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
-from memmap_rpc._util import timer
+from memmap_rpc._runtime.settings import choice
+from memmap_rpc._util import deadlines, timer
 from memmap_rpc._util.deadlines import NEVER
 from memmap_rpc.errors import PeerError
 
@@ -39,23 +40,37 @@ class Peer(Client):
     def __init__(self, runtime: Runtime, address: str, name: str) -> None:
         super().__init__(runtime.pool, runtime.callbacks)
         self.runtime, self.address, self.name = runtime, address, name
-        self.is_dead = False  # Nobody listens at its address any more.
+        self.is_far = runtime.is_far(address)
+        # Nobody listens at its address any more or, if it is far, a connection to it has ended.
+        self.is_dead = False
         self.is_reaped = False  # It is dead, and all that it sent has been read.
         self.holdings: dict[int, Owned] = {}  # Its tokens for this worker's values.
+        self.refusal: object = None  # Why a far one hung up, if it said.
         self._is_watching = False
         self._closer = timer.PeriodicTask(_IDLE_SECONDS, self._close_if_idle)
 
     # Calls.
 
+    @property
+    def for_arguments(self) -> Policy:
+        return choice.settings.for_far_arguments if self.is_far else choice.settings.for_arguments
+
     def call(self, message: Message, refs: Sequence[Any], timeout: float) -> Any:
         """Run a function there, and return its result."""
-        message.kind, message.id = kinds.CALL, next(self.runtime.ids)
+        message.kind, message.id = message.kind or kinds.CALL, next(self.runtime.ids)
         return self._result(self._send(self.request, message, refs, timeout), timeout)
+
+    def serve(self, func: Callable[..., Any], args: Sequence[Any], timeout: float) -> CallFuture:
+        """Start one of the library's own functions there. Plain tensors go as copies."""
+        encoded, settings = encode((func, args, {}), self.runtime.host.dialect), choice.settings
+        message = pack(encoded, settings.for_far_results if self.is_far else settings.for_results)
+        message.kind = kinds.SERVICE
+        return self.submit(message, encoded.refs, timeout)
 
     def submit(self, message: Message, refs: Sequence[Any], timeout: float) -> CallFuture:
         """Start a function there. This waits only while the peer is far behind in reading."""
-        message.kind, message.id = kinds.ASYNC_CALL, next(self.runtime.ids)
-        future = CallFuture()
+        message.kind, message.id = message.kind or kinds.ASYNC_CALL, next(self.runtime.ids)
+        future = self.runtime.host.future_class()
         settle = functools.partial(self._settle, future, timeout)
         if type(call := self._send(self.start, message, refs, timeout, settle)) is Call:
             future.call = call
@@ -93,12 +108,18 @@ class Peer(Client):
             outcome = self._explained(error)
         return self._result(outcome, timeout, keep_type=True)
 
+    def fetch_later(self, ref: Ref, timeout: float) -> CallFuture:
+        return self._ask_about(ref, kinds.FETCH, deadlines.after(timeout or None), timeout)
+
     def creation_of(self, ref: Ref) -> CallFuture:
         """A future that completes when the value exists, or fails when its `remote` times out."""
-        message, future = Message(), CallFuture()
-        message.kind, message.id = kinds.AWAIT, next(self.runtime.ids)
         deadline = NEVER if ref._creation is None else ref._creation.deadline
-        settle = functools.partial(self._settle, future, ref._timeout)
+        return self._ask_about(ref, kinds.AWAIT, deadline, ref._timeout)
+
+    def _ask_about(self, ref: Ref, kind: int, deadline: float, timeout: float) -> CallFuture:
+        message, future = Message(), self.runtime.host.future_class()
+        message.kind, message.id = kind, next(self.runtime.ids)
+        settle = functools.partial(self._settle, future, timeout, keep_type=True)
         try:
             future.call = self.start(message, (ref._id,), deadline, settle)
         except (PeerError, TimeoutError) as error:
@@ -106,7 +127,13 @@ class Peer(Client):
         return future
 
     def store(
-        self, message: Message, refs: Sequence[Any], timeout: float, into: int | None = None
+        self,
+        message: Message,
+        refs: Sequence[Any],
+        timeout: float,
+        into: int | None = None,
+        *,
+        is_quiet: bool = False,
     ) -> int:
         """Make the message, unopened, the value of a ref there, and return the ref's id.
 
@@ -115,7 +142,7 @@ class Peer(Client):
         """
         message.kind = kinds.STORE if into is None else kinds.FILL
         message.id = next(self.runtime.ids) if into is None else into
-        if (error := self._send(self.post, message, refs, timeout)) is not None:
+        if (error := self._send(self.post, message, refs, timeout, is_quiet)) is not None:
             raise self._error(error, timeout)
         return message.id
 
@@ -142,9 +169,15 @@ class Peer(Client):
 
     # Replies.
 
-    def _settle(self, future: CallFuture, timeout: float, outcome: Delivery | Exception) -> None:
+    def _settle(
+        self,
+        future: CallFuture,
+        timeout: float,
+        outcome: Delivery | Exception,
+        keep_type: bool = False,
+    ) -> None:
         try:
-            value = self._result(outcome, timeout)
+            value = self._result(outcome, timeout, keep_type)
         except Exception as error:
             if not future.done():
                 fail(future, error)
@@ -162,9 +195,12 @@ class Peer(Client):
             if keep_type:
                 raise
             raise failures.as_stock(error) from error
-        if reply.kind == kinds.ELSEWHERE:
+        if reply.kind == kinds.TRACED:
+            value = tracing.open_result(*value)
+        elif reply.kind == kinds.ELSEWHERE:
             value = self.runtime.host.fetch_elsewhere(value, timeout)
         if type(value) is Failure:
+            keep_type |= value.keeps_type
             raise value.exception() if keep_type else failures.as_stock(value.exception())
         return value
 
@@ -175,9 +211,9 @@ class Peer(Client):
             del self.unopened[reply.id]
 
     def _explained(self, error: Exception) -> Exception:
-        if isinstance(error, net.ENDED) and not self.is_dead:
+        if isinstance(error, net.ENDED):
             self.watch()
-            return self._failure(None)
+            return self._failure(self.refusal)
         return type(error)(*error.args)  # Without the traceback, which holds the call's arguments.
 
     @staticmethod
@@ -191,7 +227,7 @@ class Peer(Client):
         if self.runtime.is_closed:
             return CutOffError(f"The call to {self.name} was cut off: this process shut down.")
         if cause is None:
-            return failures.gone(self.name)
+            return failures.gone(self.name, self.is_far)
         return PeerError(f"The call to {self.name} failed. {cause}")
 
     def _check_at(self, deadline: float) -> None:
@@ -227,19 +263,27 @@ class Peer(Client):
         if self.is_alive() and not (self.is_connected or self.runtime.is_closed) and self.holdings:
             timer.call_later(_RETRY_SECONDS, self.watch)
 
-    def _on_lost(self) -> None:
-        # The listener of a dying process may outlast its connections by a moment.
-        if self.holdings and not self.runtime.is_closed:
+    def declare_dead(self) -> None:
+        """Nothing more is sent to it and, if it is far, nothing more is taken from it."""
+        if not (self.is_dead or self.runtime.is_closed):
+            self.is_dead = True
+            self.runtime.pool.submit(self.runtime.reap, (self,))
+
+    def _on_lost(self, cause: object) -> None:
+        if self.is_far:
+            self.refusal = cause
+            self.declare_dead()
+        elif self.holdings and not self.runtime.is_closed:
+            # The listener of a dying process may outlast its connections by a moment.
             timer.call_later(_RETRY_SECONDS, self.watch)
 
     def _connect(self, deadline: float) -> None:
         if self.is_dead or self.runtime.is_closed:
-            raise self._failure(None)
+            raise self._failure(self.refusal)
         try:
-            self.attach(net.connect(self.address, deadline, self.runtime.label))
+            self.attach(self.runtime.connect(self.address, deadline))
         except (ConnectionRefusedError, PermissionError):
-            self.is_dead = True
-            self.runtime.pool.submit(self.runtime.reap, (self,))
+            self.declare_dead()
             raise self._failure(None) from None
         except TimeoutError:
             raise
@@ -247,7 +291,8 @@ class Peer(Client):
             raise PeerError(f"Cannot connect to {self.name}: {error}") from None
         if self.runtime.is_closed:
             self.disconnect()
-        self._closer.arm()
+        if not self.is_far:
+            self._closer.arm()
 
     def _close_if_idle(self) -> bool:
         was_used, self.is_used = self.is_used, False

@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from memmap_rpc._memory.libc cimport Descriptor
 from memmap_rpc._memory.waits cimport Spinner
-from memmap_rpc._net.connection cimport Connection
+from memmap_rpc._net.channel cimport Channel
 
 
 cdef class Lane:
@@ -17,7 +17,7 @@ cdef class Job:
 
 
 cdef class Source:
-    cdef Connection connection
+    cdef Channel connection
     cdef bint is_hot, is_being_read
 
     cdef Job read(self)

@@ -76,12 +76,9 @@ cdef class Source:
         raise NotImplementedError
 
     cdef bint has_news(self) noexcept:
-        cdef Connection connection = self.connection
-        if self.is_being_read or connection.is_closed():
+        if self.is_being_read or self.connection.is_closed():
             return False
-        return connection.has_hung_up or (
-            connection.incoming is not None and connection.incoming.has_record()
-        )
+        return self.connection.has_hung_up or self.connection.has_record()
 
 
 cdef struct Watched:
@@ -257,6 +254,8 @@ cdef class LeaderFollowers:
                 if not source.is_being_read:
                     source.connection.disarm()
                     rings.append(source.connection.incoming)
+        if not rings:
+            return False
         watched.rings = <PyObject**>PyMem_Malloc(sizeof(PyObject*) * len(rings))
         if watched.rings == NULL:
             return False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 import secrets
 import threading
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memmap_rpc import _net as net
 from memmap_rpc._codec import Delivery
@@ -23,35 +24,57 @@ from memmap_rpc._runtime.server import Server
 from memmap_rpc._util import deadlines, timer
 from memmap_rpc.errors import PeerError
 
+if TYPE_CHECKING:
+    from memmap_rpc._net.gateway import Gateway
+
+MIN_THREADS = 16
 _RETRY_SECONDS = 0.05
+_GIVEN_UP = PeerError("That worker lost its connection to this one, and counts it as dead.")
 
 
 class Runtime:
     """Serves calls from `start` until `close`. A process can have several. Safe from any thread.
 
-    Its address is `prefix` and a random incarnation. Each caller's asynchronous calls share
-    `threads` threads, and so do the callbacks of this worker's futures.
+    Its address is `prefix` and a random incarnation. With a gateway, the address goes on with its
+    host and its endpoint, so it is all that any worker needs to connect. Each caller's asynchronous
+    calls share `threads` threads, and so do the callbacks of this worker's futures. If that is 1,
+    all callers' functions run one at a time.
     """
 
-    def __init__(self, name: str, prefix: str, host: Host | None = None, threads: int = 16) -> None:
-        self.name, self.address = name, f"{prefix}{secrets.token_hex(8)}"
+    def __init__(
+        self,
+        name: str,
+        prefix: str,
+        host: Host | None = None,
+        threads: int = MIN_THREADS,
+        gateway: Gateway | None = None,
+    ) -> None:
+        self.name, self.address, self._gateway = name, f"{prefix}{secrets.token_hex(8)}", gateway
+        self._place = hashlib.sha256(net.host_id().encode()).hexdigest()[:16]
+        if gateway is not None:
+            self.address += f"|{self._place}|{gateway.endpoint}"
         self.label = f"{self.address} {name}".encode()
         self.host = host or Host()
         self.is_closed = False
         # For calls, refs and tokens. The start is random, so that no two workers' ids collide.
         self.ids = itertools.count(secrets.randbits(62))
-        self.pool, self.callbacks, self.table = LeaderFollowers(), Lane(threads), Table()
-        self._threads = threads
+        self._threads, self._only_lane = (
+            max(threads, MIN_THREADS),
+            Lane(1) if threads == 1 else None,
+        )
+        self.pool, self.callbacks, self.table = LeaderFollowers(), Lane(self._threads), Table()
         self._peers: dict[str, Peer] = {}
         self.itself = self.peer(self.address, name)
         self._server = Server(self)
         self._accepting = threading.Lock()
 
     def start(self) -> None:
-        self._listener = net.listen(self.address)
+        self._listener = net.listen(self.address.partition("|")[0])
         try:
             self.pool.watch(self._listener.fileno(), self._accept)
             self.pool.start()
+            if self._gateway is not None:
+                self._gateway.start(self.pool, self.address, self._open_inbox)
         except BaseException:
             self._listener.close()
             raise
@@ -61,6 +84,17 @@ class Runtime:
         return self._peers.get(address) or self._peers.setdefault(
             address, Peer(self, address, name)
         )
+
+    def labelled(self, label: str) -> Peer:
+        return self.peer(*label.split(" ", 1))
+
+    def is_far(self, address: str) -> bool:
+        return "|" in address and address.split("|")[1] != self._place
+
+    def connect(self, address: str, deadline: float) -> net.Channel:
+        if self._gateway is not None and self.is_far(address):
+            return self._gateway.connect(address.split("|")[2], address, self.label)
+        return net.connect(address.partition("|")[0], deadline, self.label)
 
     def own(self, value: Any) -> Ref:
         """A ref to a value of this worker's."""
@@ -86,16 +120,23 @@ class Runtime:
         self.table.drop([(ref_id, ref_id)], if_known=True)
 
     def catch_up(self, sender: Peer) -> None:
-        """Admit all that `sender` has sent so far, even over a connection not yet accepted."""
+        """Admit all that `sender` has sent so far, even over a connection not yet accepted.
+
+        One that is far and counts as dead may only be cut off from here. It is not heard again.
+        """
         self._accept()
         for inbox in list(self._server.inboxes):
             if inbox.label is None:
                 inbox.open()
             if (inbox.label or b"").startswith(f"{sender.address} ".encode()):
                 inbox.catch_up()
+                if sender.is_dead and inbox.is_far:
+                    inbox.close(_GIVEN_UP)
 
     def reap(self, dead: Peer) -> None:
         """Release all that a dead worker held."""
+        dead.drain()
+        dead.disconnect()
         self.catch_up(dead)
         gifts = self.table.reap(dead)[1]
         for holder, tokens in gifts.items():
@@ -119,8 +160,13 @@ class Runtime:
             for inbox in list(self._server.inboxes):
                 inbox.close()
             self._listener.close()
+        if self._gateway is not None:
+            self._gateway.close()
         self.table.clear(Failure(f"{self.name} has shut down.", net.CutOffError))
         self.pool.close()
+        self.await_jobs(deadline)
+
+    def await_jobs(self, deadline: float) -> None:
         own = self.pool.owns_this_thread()
         deadlines.poll_until(lambda: self.pool.unfinished <= own, deadline)
 
@@ -128,11 +174,16 @@ class Runtime:
         with self._accepting:
             try:
                 while not self.is_closed and (connection := net.accept(self._listener)):
-                    self._server.inboxes.add(
-                        Inbox(connection, self.pool, self._server, self._threads)
-                    )
+                    self._open_inbox(connection)
             except OSError:  # Out of descriptors for now.
                 timer.call_later(_RETRY_SECONDS, self._accept)
+
+    def _open_inbox(self, connection: net.Channel) -> None:
+        if connection.label and self.labelled(connection.label.decode()).is_dead:
+            connection.refuse(_GIVEN_UP)
+        else:
+            lane = self._only_lane or Lane(self._threads)
+            self._server.inboxes.add(Inbox(connection, self.pool, self._server, lane))
 
 
 _running: weakref.WeakSet[Runtime] = weakref.WeakSet()

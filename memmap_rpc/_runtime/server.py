@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import CarrierNeededError, Delivery, Message, decode, encode, pack
+from memmap_rpc._codec import CarrierNeededError, Delivery, Message, Policy, decode, encode, pack
 from memmap_rpc._memory import SharedTensor
-from memmap_rpc._runtime import diagnostics, kinds, lending
+from memmap_rpc._runtime import coroutines, diagnostics, kinds, lending
 from memmap_rpc._runtime.execution import Later, execute
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.inbox import Inbox
 from memmap_rpc._runtime.owned import Owned
+from memmap_rpc._runtime.settings import choice
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import PeerError
 
@@ -32,6 +34,7 @@ _is_grad_enabled = torch.is_grad_enabled
 class Server:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._host, self._table = runtime, runtime.host, runtime.table
+        self._where = self._host.describe(runtime.name)
         self.inboxes: set[Inbox] = set()
         self._freed: list[Owned] = []
 
@@ -52,7 +55,7 @@ class Server:
             self._freed += table.drop(items, if_known=True)
         elif kind == kinds.AUDIT:
             self._runtime.pool.submit(self._audit, (self._sender(inbox), *items))
-        elif not kinds.CALL <= kind <= kinds.FILL:
+        elif not kinds.SERVICE <= kind <= kinds.FILL:
             raise PeerError("Refused a request of an unknown kind.")
         elif items:
             try:
@@ -99,8 +102,11 @@ class Server:
                     raise request.refs.exception()
                 self._host.await_refs(request.refs)
             result = execute(request, (), self._host.relay)
+            if type(result) is CoroutineType:
+                context = request.scope and request.scope.context
+                result = Later(coroutines.start(result, context, self._where))
         except BaseException as error:
-            result = Failure.reported(error, self._host.describe(self._runtime.name))
+            result = Failure.reported(error, self._where)
         if type(result) is Later:
             result.future.add_done_callback(functools.partial(self._finish, inbox, request))
             return None
@@ -110,7 +116,7 @@ class Server:
             request.target.set(result)
             request.target = result = None
             return self._send(inbox, _created(request), (), True)
-        reply, refs = self._reply(request, result)
+        reply, refs = self._reply(inbox, request, result)
         del result  # Dropping it may take long, so it comes before the reply.
         if request.lent:
             diagnostics.note_kept(request)
@@ -118,35 +124,40 @@ class Server:
 
     def _finish(self, inbox: Inbox, request: Delivery, done: Any) -> None:
         """Answer for an `async_execution` function, in the thread that completes its future."""
-        result = Later.outcome(done, keep_type=request.kind == kinds.REMOTE)
+        result = Later.outcome(done, keep_type=request.kind == kinds.REMOTE, where=self._where)
         if request.kind == kinds.REMOTE:
             request.target.set(result)
             self._send(inbox, _created(request), (), False)
         else:
-            self._send(inbox, *self._reply(request, result), False)
+            self._send(inbox, *self._reply(inbox, request, result), False)
 
     def _fetch(self, inbox: Inbox, request: Delivery) -> None:
         owned: Owned = request.target
         if not owned.is_ready:
             pool = self._runtime.pool
             return owned.when_ready(functools.partial(pool.submit, self._fetch, (inbox, request)))
-        reply, refs = self._reply(request, owned.value if request.kind == kinds.FETCH else None)
+        reply, refs = self._reply(
+            inbox, request, owned.value if request.kind == kinds.FETCH else None
+        )
         request.target = None
         del owned
         return self._send(inbox, reply, refs, not refs)
 
-    def _reply(self, request: Delivery, result: Any) -> tuple[Message, Sequence[Any]]:
-        host, kind = self._host, kinds.RESULT
+    def _reply(self, inbox: Inbox, request: Delivery, result: Any) -> tuple[Message, Sequence[Any]]:
+        host, kind, settings = self._host, kinds.RESULT, choice.settings
+        policy = settings.for_far_results if inbox.is_far else settings.for_results
         try:
             encoded = host.encode_result(result)
+            if request.scope is not None and (encoded.entries or encoded.others):
+                encoded, kind = request.scope.encode(result, encoded, host.dialect), kinds.TRACED
             try:
-                reply = pack(encoded, host.for_results)
+                reply = pack(encoded, policy)
             except CarrierNeededError:
                 encoded, kind = host.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
-                reply = pack(encoded, host.for_results)
+                reply = pack(encoded, policy)
         except BaseException as error:
-            encoded = encode(Failure.of(error))
-            reply = pack(encoded, host.for_results)
+            encoded, kind = encode(Failure.of(error, where=self._where)), kinds.RESULT
+            reply = pack(encoded, policy)
         reply.kind, reply.id = kind, request.id
         return reply, encoded.refs
 
@@ -159,20 +170,21 @@ class Server:
             inbox.answer(reply, is_last)
         except Exception as error:
             lending.take_back(items, self._runtime)
-            refusal = pack(encode(Failure.of(error)), self._host.for_results)
+            refusal = pack(encode(Failure.of(error, where=self._where)), Policy(far=inbox.is_far))
             refusal.kind, refusal.id = kinds.RESULT, reply.id
             with contextlib.suppress(*net.ENDED):  # The caller is gone.
                 inbox.answer(refusal)
 
     def _sender(self, inbox: Inbox) -> Peer:
         if inbox.sender is None:
-            address, _, name = (inbox.label or b"").decode().partition(" ")
-            inbox.sender = self._runtime.peer(address, name)
+            inbox.sender = self._runtime.labelled((inbox.label or b" ").decode())
         return inbox.sender
 
     def _audit(self, owner: Peer, address: str, name: str, gifts: list[tuple[int, int]]) -> None:
         """Tell an owner which of a dead worker's gifts never arrived here."""
         giver = self._runtime.peer(address, name)
+        if giver.is_far:
+            giver.declare_dead()
         self._runtime.catch_up(giver)
         giver.drain()
         # In this order: a token leaves the first only after it has entered the second.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -46,29 +45,6 @@ def naming(to: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
             name = to.owner_name() if hasattr(to, "owner_name") else internals.worker_info(to).name
             raise named(error, name) from None
         raise
-
-
-def collect_all(futures: list[Any]) -> Any:
-    """Torch's, which ends at the first failure, taught to see the failure of a CallFuture."""
-    if not any(type(future) is CallFuture for future in futures):
-        return internals.collect_all.stock(futures)
-    combined, undecided = CallFuture(), threading.Lock()
-
-    def complete(done: Any, is_last: bool = False) -> None:
-        try:
-            value = done.wait()
-        except Exception as error:
-            if undecided.acquire(blocking=False):
-                fail(combined, error)
-        else:
-            if is_last and undecided.acquire(blocking=False):
-                combined.set_result(value)
-
-    for future in futures:
-        future.add_done_callback(complete)
-    everything = internals.collect_all.stock(futures)
-    everything.add_done_callback(lambda done: complete(done, is_last=True))
-    return combined
 
 
 def forward(source: Any, target: torch.futures.Future[Any], callee: str) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.rpc.functions import async_execution
 
 from memmap_rpc._codec import ByValue, encode, pack
-from memmap_rpc._runtime import UNSET_TIMEOUT, Failure, Ref
+from memmap_rpc._runtime import UNSET_TIMEOUT, Failure, Ref, choice
 from memmap_rpc._torch_rpc import failures, internals, tensorpipe
 from memmap_rpc._torch_rpc.group import state
 
@@ -52,7 +52,9 @@ def fetch(rref: Any, timeout: float) -> Any:
     else:
         encoded = encode((_value_of, (rref,), {}), group.host.dialect)
         seconds = internals.default_timeout() if timeout == UNSET_TIMEOUT else timeout
-        value = member.peer.call(pack(encoded, group.host.for_results), encoded.refs, seconds).value
+        value = member.peer.call(
+            pack(encoded, choice.settings.for_results), encoded.refs, seconds
+        ).value
     return raised(value)
 
 

@@ -10,9 +10,8 @@ import secrets
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memmap_rpc import _net as net
-from memmap_rpc._runtime import Peer, Runtime
+from memmap_rpc._runtime import MIN_THREADS, Peer, Runtime
 from memmap_rpc._torch_rpc import internals
-from memmap_rpc._torch_rpc.settings import Settings
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 _ENABLE_SECONDS = 3.0
 # How long an abrupt shutdown, or the interpreter's exit, waits for the functions that are running.
 _ABRUPT_SECONDS = 2.0
-_MIN_THREADS = 16
 _SERIAL = "serial_"  # In the address of a worker that has one RPC thread.
 _REJOINED = "rejoined_"  # In that of a process that has been in an earlier group.
 
@@ -55,7 +53,7 @@ class Group:
         threads: int = internals.agent_options(agent).num_worker_threads
         prefix = self._prefix(self.name) + (_SERIAL if threads == 1 else "")
         prefix += _REJOINED if internals.groups_joined() > 1 else ""
-        self.runtime = Runtime(self.name, prefix, host, max(threads, _MIN_THREADS))
+        self.runtime = Runtime(self.name, prefix, host, max(threads, MIN_THREADS))
 
     def open(self) -> None:
         """Start serving, and tell the other workers."""
@@ -149,8 +147,7 @@ class _State:
     """Torch allows one RPC agent in a process, so there is one of these."""
 
     def __init__(self) -> None:
-        self.enabled = False
-        self.settings = Settings()  # Kept after `disable`, for answering those who still use them.
+        self.is_hooked = False
         self.group: Group | None = None
 
     def joined_group(self) -> Group:

@@ -14,7 +14,6 @@ from memmap_rpc._codec import Encoded, encode
 from memmap_rpc._runtime import Host, Peer, Ref, StandIn, leave_with
 from memmap_rpc._torch_rpc import fetching, internals
 from memmap_rpc._torch_rpc.rrefs import DIALECT, RRef, allow_as_result
-from memmap_rpc._torch_rpc.settings import Settings
 from memmap_rpc._util import deadlines, timer
 
 # A stand-in keeps an RRef alive in its receiver, and that one may get stand-ins in turn. This
@@ -38,17 +37,13 @@ class TorchHost(Host):
     dialect = DIALECT
     default_timeout = staticmethod(internals.default_timeout)
 
-    def __init__(self, agent: Any, settings: Settings) -> None:
+    def __init__(self, agent: Any) -> None:
         self._description = str(agent.get_worker_info())
         self._workers: dict[str, Any] = {}
         self._travels: weakref.WeakKeyDictionary[Any, _Travels] = weakref.WeakKeyDictionary()
         self._unconfirmed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_static: bool = agent.is_static_group
         self._profiles = 0
-        self.apply(settings)
-
-    def apply(self, settings: Settings) -> None:
-        self.for_arguments, self.for_results = settings.for_arguments, settings.for_results
 
     def count_profiles(self, change: int) -> None:
         self._profiles = max(0, self._profiles + change)

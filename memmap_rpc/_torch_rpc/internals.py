@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from memmap_rpc._util import hooks
 from memmap_rpc.errors import UnsupportedError
 
 _problems: list[str] = []
@@ -31,33 +31,16 @@ def _find(path: str) -> Any:
     return found
 
 
-class Hook:
-    """A function of torch's that `enable` replaces. `stock` is always the original."""
+class Hook(hooks.Hook):
+    """A function of torch's RPC that `enable` replaces."""
 
     def __init__(self, owner: str, name: str, parameters: str | None = None) -> None:
-        self._owner, self._name = _find(owner), name
+        super().__init__(_find(owner), name)
         self.path = f"torch.{owner}.{name}"
-        self.stock: Any = _find(f"{owner}.{name}")
-        self._installed = False
-        if self.stock and parameters is not None:
+        if _find(f"{owner}.{name}") and parameters is not None:
             found = " ".join(inspect.signature(self.stock).parameters)
             if found != parameters:
                 _problems.append(f"{self.path} takes ({found}), not ({parameters})")
-
-    def install(self, replacement: Callable[..., Any]) -> None:
-        if not self._installed:
-            self._saved = vars(self._owner).get(self._name)  # None for a method of an instance.
-            self.stock = getattr(self._owner, self._name)
-            setattr(self._owner, self._name, replacement)
-            self._installed = True
-
-    def remove(self) -> None:
-        if self._installed:
-            self._installed = False
-            if self._saved is None:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._saved)
 
 
 _RPC = "distributed.rpc"
@@ -77,7 +60,6 @@ remote_script = Hook(_API, "_invoke_remote_torchscript")
 serialize = Hook(_PICKLER, "serialize", "obj")
 to_here = Hook(f"{_RPC}.PyRRef", "to_here")
 local_value = Hook(f"{_RPC}.PyRRef", "local_value")
-collect_all = Hook("_C", "_collect_all")
 new_options = Hook(f"{_RPC}.TensorPipeRpcBackendOptions", "__init__")
 group_started = Hook(_API, "_init_rpc_states", "agent")
 static_group_ending = Hook(_API, "_wait_all_workers", "timeout")
@@ -93,7 +75,6 @@ SYNC = _find(f"{_RPC}.internal.RPCExecMode.SYNC")
 PyRRef = _find(f"{_RPC}.PyRRef")
 RRefProxy = _find(f"{_RPC}.rref_proxy.RRefProxy")
 RREF_TYPES = frozenset({PyRRef, _find(f"{_RPC}.RRef")})
-SCRIPT_MODULE_TYPES = frozenset({_find("jit.RecursiveScriptModule")})
 
 deserialize = _find(f"{_RPC}.internal.deserialize")
 registered_reducers = _find(f"{_PICKLER}._class_reducer_dict")
@@ -136,6 +117,7 @@ _current_context = _find("distributed.autograd._current_context")
 _pickling = _find(f"{_RPC}.internal._thread_local_tensor_tables")
 _find(f"{_API}._default_pickler")
 _find(f"{_RPC}._init_counter")
+_find("_C._collect_all")
 _find("futures.Future._set_unwrap_func")
 
 

@@ -10,8 +10,8 @@ from torch.distributed.rpc.functions import async_execution
 
 from memmap_rpc._codec import DEFAULT_THRESHOLD, ByValue, Entry, is_promised
 from memmap_rpc._memory import is_dense
+from memmap_rpc._runtime import choice
 from memmap_rpc._torch_rpc import internals
-from memmap_rpc._torch_rpc.group import state
 
 
 def run_builtin(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -32,7 +32,7 @@ def run_async_script(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 def shares_memory(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether torch's own way of making this call would break the sharing rule."""
-    policy = state.settings.for_arguments
+    policy = choice.settings.for_arguments
     return any(
         isinstance(leaf, ByValue) or is_promised(_entry(leaf), policy)
         for leaf in _tensors_in((args, kwargs))
@@ -41,7 +41,7 @@ def shares_memory(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 def gains_from_python(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """The same for a builtin; or whether it is faster so, or might write to a copy unnoticed."""
-    policy = state.settings.for_arguments
+    policy = choice.settings.for_arguments
     if policy.adopt_from is not None and (name.endswith("_") or "out" in kwargs):
         return True
     # Not the threshold: below this size a copy costs little, and a typed future is worth more.

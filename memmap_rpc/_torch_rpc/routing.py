@@ -9,7 +9,7 @@ import torch
 
 from memmap_rpc._codec import CarrierNeededError, encode, pack
 from memmap_rpc._memory import totals
-from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, Peer, async_target
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, Peer, async_target, choice
 from memmap_rpc._torch_rpc import failures, fetching, internals, operators, tensorpipe
 from memmap_rpc._torch_rpc.group import state
 from memmap_rpc._torch_rpc.rrefs import DIALECT
@@ -70,7 +70,7 @@ def invoke_rpc(
 
 def _directly(send: Callable[..., Any], to: Any, call: tuple[Any, ...], timeout: float) -> Any:
     """Make a call through the runtime, unless it needs TensorPipe."""
-    group, settings = state.group, state.settings
+    group, settings = state.group, choice.settings
     if group is None or group.closing or not settings.direct or internals.needs_agent():
         return _NOT_SENT
     if (member := group.member(to)) is None or (peer := member.direct) is None:

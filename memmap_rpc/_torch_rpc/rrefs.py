@@ -13,7 +13,7 @@ from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
 from memmap_rpc._codec import Dialect, encode, pack
-from memmap_rpc._runtime import UNSET_TIMEOUT, Ref, async_target
+from memmap_rpc._runtime import UNSET_TIMEOUT, Ref, async_target, choice
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import state
 
@@ -51,9 +51,8 @@ class RRef(Ref):
 
     def twin(self) -> Any:
         if self._twin is None:
-            runtime = self._owner.runtime
             encoded = encode((_make_twin, (self,), {}), DIALECT)
-            message = pack(encoded, runtime.host.for_results)
+            message = pack(encoded, choice.settings.for_results)
             twin = self._owner.call(message, encoded.refs, internals.default_timeout())
             self._twin = vars(self).setdefault("_twin", twin)
         return self._twin

@@ -17,7 +17,17 @@ from torch.distributed import rpc
 
 from memmap_rpc import _codec as codec
 from memmap_rpc._codec import Delivery, Encoded, Policy
-from memmap_rpc._runtime import UNSET_TIMEOUT, Failure, Later, Peer, Ref, Token, execute, note_kept
+from memmap_rpc._runtime import (
+    UNSET_TIMEOUT,
+    Failure,
+    Later,
+    Peer,
+    Ref,
+    Token,
+    choice,
+    execute,
+    note_kept,
+)
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import Member, state
 from memmap_rpc._torch_rpc.rrefs import DIALECT, STOCK_DIALECT, allow_as_result
@@ -71,7 +81,7 @@ def serialize(obj: Any) -> _Parts:
     # A result for a call that torch made by itself, and for a caller that it does not name.
     allow_as_result(obj)
     entries = codec.encode(obj, DIALECT).entries
-    if any(codec.is_promised(entry, state.settings.for_results) for entry in entries):
+    if any(codec.is_promised(entry, choice.settings.for_results) for entry in entries):
         box = _Box(obj)
         _boxes[id(box)] = box
         return _stock_parts(_Deferred(_collect, (rpc.RRef(box), id(box))))
@@ -94,7 +104,7 @@ def _collect(rref: Any, key: int) -> Any:
     member: Any = group.member(owner := rref.owner())
     if member.peer is None:
         return call(owner, member, Request(_unbox, (key,), {}), UNSET_TIMEOUT, False).wait()
-    message = codec.pack(codec.encode((_unbox, (key,), {})), group.host.for_results)
+    message = codec.pack(codec.encode((_unbox, (key,), {})), choice.settings.for_results)
     return member.peer.call(message, (), internals.default_timeout())
 
 
@@ -118,7 +128,7 @@ def as_stock_sends(to: Any, request: Any, tensors: Any) -> _Parts:
     if state.group is None or id(request.func) in internals.CONTROL_FUNCTION_IDS:
         return _stock_parts(request)
     entries = codec.dumps(request, DIALECT).entries
-    if any(codec.is_promised(entry, state.settings.for_arguments) for entry in entries):
+    if any(codec.is_promised(entry, choice.settings.for_arguments) for entry in entries):
         raise SharingError(
             f"Cannot share a tensor with {to.name}: it has not called memmap_rpc.enable(). "
             "Call that in every worker, or send by_value(tensor)."
@@ -152,7 +162,7 @@ def _send(
     """`how` is the function that serves the request, and its last arguments."""
     encoded = codec.encode((request.func, request.args, request.kwargs), DIALECT)
     in_autograd = internals.in_autograd_context()
-    policy = state.settings.for_arguments._replace(in_autograd=in_autograd)
+    policy = choice.settings.for_arguments._replace(in_autograd=in_autograd)
     envelope = _seal(encoded, policy, member.peer, timeout)
     try:
         udf = internals.PythonUDF(
@@ -195,7 +205,7 @@ def _reply(caller: _Worker, in_autograd: bool, into: int | None, result: Any) ->
             return failures.for_torch(result)
         allow_as_result(result)
         peer = caller and state.joined_group().runtime.peer(*caller)
-        policy = state.settings.for_results._replace(in_autograd=in_autograd)
+        policy = choice.settings.for_results._replace(in_autograd=in_autograd)
         envelope = _seal(codec.encode(result, DIALECT), policy, peer, UNSET_TIMEOUT, into)
         return _Serialized(_parts(_Deferred(_open_reply, (envelope, _itself(peer))), envelope))
     except Exception as error:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import json
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -21,18 +20,6 @@ from memmap_rpc.errors import MismatchError, PeerError
 
 # Takes a store, a rank, a size and a timeout.
 GlooMaker = Callable[[dist.Store, int, int, datetime.timedelta], Any]
-
-
-class _Card(NamedTuple):
-    """What a rank says of itself. The store may also hold cards of earlier attempts and groups."""
-
-    version: int
-    nonce: str
-    # The nonces on the cards that this rank has read. One who finds its own knows the card is new.
-    has_seen: list[str | None]
-    shares_memory: bool
-    host: str
-    address: str
 
 
 def meet(
@@ -49,65 +36,25 @@ def meet(
     store = dist.PrefixStore("memmap_rpc", store)
     host = net.host_id() if share_memory else str(rank)
     address = f"memmap_rpc/rank/{secrets.token_hex(16)}"
-    own = _Card(net.VERSION, secrets.token_hex(6), [], share_memory, host, address)
     arrivals: queue.SimpleQueue[Connection] = queue.SimpleQueue()
     with contextlib.closing(net.Listener(address, arrivals.put)):
-        cards = _swap_cards(store, rank, own, labels, timeout, give_up)
+        own = share_memory, host, address
+        name, cards = net.swap_cards(store, rank, own, labels, timeout, give_up.is_set)
         hosts: dict[str, list[int]] = {}
-        for other, card in enumerate(cards):
-            hosts.setdefault(card.host, []).append(other)
-        near = {peer: cards[peer].address for peer in hosts[host]}
+        for other, (shares_too, their_host, _) in enumerate(cards):
+            if shares_too != share_memory:
+                raise MismatchError(f"Rank {labels[other]} joins with another backend.")
+            hosts.setdefault(their_host, []).append(other)
+        near = {peer: cards[peer][2] for peer in hosts[host]}
         connections = _connect_all(rank, near, arrivals, max(deadline, time.monotonic() + 1))
     wires: dict[int, Wire] = {
         peer: NearWire(connection, timeout) for peer, connection in connections.items()
     }
     if len(hosts) > 1:
         limit = datetime.timedelta(seconds=timeout)
-        gloo = make_gloo(dist.PrefixStore(cards[0].nonce, store), rank, size, limit)
+        gloo = make_gloo(dist.PrefixStore(name, store), rank, size, limit)
         wires |= {peer: GlooWire(gloo, peer) for peer in range(size) if peer not in near}
     return wires, list(hosts.values())
-
-
-def _swap_cards(
-    store: dist.Store,
-    rank: int,
-    own: _Card,
-    labels: Sequence[int],
-    timeout: float,
-    give_up: threading.Event,
-) -> list[_Card]:
-    """Poll until all have seen the same cards. The store's own wait would not yield to Ctrl-C."""
-    deadline, ranks, pause = time.monotonic() + timeout, range(len(labels)), 0.001
-    present: list[int] = []
-    while True:
-        present += [r for r in ranks if r != rank and r not in present and store.check([str(r)])]
-        texts = store.multi_get([str(other) for other in present]) if present else []
-        cards = dict(zip(present, map(_parse, texts), strict=True)) | {rank: own}
-        seen = [cards[other].nonce if other in cards else None for other in ranks]
-        if seen != own.has_seen:
-            cards[rank] = own = own._replace(has_seen=seen)
-            store.set(str(rank), json.dumps(own))
-        fresh = {other: card for other, card in cards.items() if own.nonce in card.has_seen}
-        for other, card in fresh.items():
-            _compare(own, card, labels[other])
-        if len(fresh) == len(labels) and all(card.has_seen == seen for card in fresh.values()):
-            return [cards[other] for other in ranks]
-        if time.monotonic() > deadline or give_up.wait(pause := min(1.5 * pause, 0.05)):
-            missing = [labels[other] for other in ranks if other not in fresh]
-            raise TimeoutError(f"The ranks {missing} did not join within {timeout:g} s.")
-
-
-def _parse(text: bytes) -> _Card:
-    if (fields := json.loads(text))[0] != net.VERSION:
-        raise PeerError(net.other_version(fields[0]))
-    return _Card(*fields)
-
-
-def _compare(ours: _Card, theirs: _Card, label: int) -> None:
-    if (size := len(theirs.has_seen)) != len(ours.has_seen):
-        raise MismatchError(f"Rank {label} joins a group of {size}, not of {len(ours.has_seen)}.")
-    if theirs.shares_memory != ours.shares_memory:
-        raise MismatchError(f"Rank {label} joins with another backend.")
 
 
 def _connect_all(

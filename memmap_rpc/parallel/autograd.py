@@ -10,24 +10,27 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed.autograd as dist_autograd
-from torch.distributed.autograd import DistAutogradContext, get_gradients, is_available
 
+from memmap_rpc._runtime import autograd as core
 from memmap_rpc.errors import MemmapRpcError
+from memmap_rpc.parallel import backend
+from memmap_rpc.parallel.world import is_available
+
+DistAutogradContext = getattr(backend.torchs(), "DistAutogradContext", core.Context)
 
 __all__ = ["DistAutogradContext", "backward", "context", "get_gradients", "grad", "is_available"]
 
 _Tensors = torch.Tensor | Sequence[torch.Tensor]
 
-# For each open context and each part of a call: what makes it take part in a backward pass, and
+# For each open context and each part of a call: what makes it take part in a pass of torch's, and
 # why such a pass would be wrong, if it would.
-_ties: dict[int, list[tuple[torch.Tensor, str | None]]] = {}
+_ties: dict[int, list[tuple[torch.Tensor | None, str | None]]] = {}
 
 
 @contextlib.contextmanager
 def context() -> Iterator[int]:
     """Record the RPCs of this thread for a backward pass. Gives the id that the pass needs."""
-    with dist_autograd.context() as context_id:
+    with backend.chosen().context() as context_id:
         _ties[context_id] = []
         try:
             yield context_id
@@ -35,9 +38,17 @@ def context() -> Iterator[int]:
             del _ties[context_id]
 
 
-def tie(context_id: int, tensor: torch.Tensor | None, refusal: str | None) -> None:
-    if tensor is not None:
-        _ties.get(context_id, []).append((tensor, refusal))
+def note_part(context_id: int, tie: torch.Tensor | None, refusal: str | None) -> None:
+    _ties.get(context_id, []).append((tie, refusal))
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The sum of all the context's passes, for each of this worker's leaves."""
+    return _keeper_of(context_id).get_gradients(context_id)  # type: ignore[no-any-return]
+
+
+def _keeper_of(context_id: int) -> backend.Backend:
+    return backend.own if core.find(context_id) else backend.torchs() or backend.own
 
 
 def backward(
@@ -79,7 +90,8 @@ def _one_pass(context_id: int, roots: _Tensors, retain: bool) -> dict[torch.Tens
     earlier = {leaf: total.clone() for leaf, total in get_gradients(context_id).items()}
     for total in get_gradients(context_id).values():
         total.zero_()
-    dist_autograd.backward(context_id, [*_listed(roots), *(tensor for tensor, _ in ties)], retain)
+    more = [tie for tie, _ in ties if tie is not None]
+    _keeper_of(context_id).backward(context_id, [*_listed(roots), *more], retain)
     gradients = {}
     for leaf, total in get_gradients(context_id).items():
         gradients[leaf] = total.clone()

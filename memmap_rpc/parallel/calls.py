@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.distributed import rpc
 
-from memmap_rpc import _torch_rpc as core
-from memmap_rpc.parallel import gradients, waiting, world
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, fail
+from memmap_rpc.parallel import backend, gradients, waiting, world
 from memmap_rpc.parallel.partitioners import SlicedArgs, batch_partitioner
 from memmap_rpc.parallel.reducers import Results
 
@@ -24,7 +23,7 @@ def remote_sync_call(
     kwargs: Mapping[str, Any] | None = None,
     partitioner: Partitioner | None = None,
     reducer: Reducer | None = None,
-    timeout: float | None = core.UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> Any:
     """Call `func` once for each part of the arguments. Returns the results in order, or reduced.
 
@@ -44,20 +43,20 @@ def remote_async_call(
     kwargs: Mapping[str, Any] | None = None,
     partitioner: Partitioner | None = None,
     reducer: Reducer | None = None,
-    timeout: float | None = core.UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> torch.futures.Future[Any]:
     """Like `remote_sync_call`, but returns a future at once."""
-    call, future = _Call(func, args, kwargs, partitioner, reducer, timeout), core.CallFuture()
+    call, future = _Call(func, args, kwargs, partitioner, reducer, timeout), CallFuture()
 
     def complete(outcome: list[Any] | Exception) -> None:
         if isinstance(outcome, Exception):
-            core.fail(future, outcome)
+            fail(future, outcome)
             return
         try:
             with torch.set_grad_enabled(call.tracker.is_on):
                 value = call.finish(outcome)
         except Exception as error:
-            core.fail(future, waiting.explained(error, "The reducer failed"))
+            fail(future, waiting.explained(error, "The reducer failed"))
         else:
             future.set_result(value)
 
@@ -74,8 +73,9 @@ class _Call:
         if not isinstance(args, tuple | list | None):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}.")
         self._func, self._reducer = func, reducer
-        self._timeout = core.UNSET_TIMEOUT if timeout is None else timeout
-        self._names = core.worker_names()
+        self._rpc = backend.chosen()
+        self._timeout = self._rpc.get_rpc_timeout() if timeout in (None, UNSET_TIMEOUT) else timeout
+        self._names = self._rpc.worker_names()
         partitioner = batch_partitioner if partitioner is None else partitioner
         if callable(partitioner):
             parts = partitioner(*args or (), **kwargs or {})
@@ -87,16 +87,18 @@ class _Call:
         spans = [args.span for _, args, _ in self._parts if isinstance(args, SlicedArgs)]
         self._spans = spans if len(spans) == len(self._parts) else []
         self._ranks = [rank for rank, _, _ in self._parts]
-        self.tracker = gradients.Tracker()
+        self.tracker = gradients.Tracker(self._rpc)
 
     def start(self) -> list[Any]:
         parts, self._parts = self._parts, []
         tasks = [self.tracker.task(self._func, tuple(args), kwargs) for _, args, kwargs in parts]
         calls: list[Any] = [None] * len(parts)
         # This worker's own parts last: once they run, they compete with this thread.
-        own = world.get_rank()
+        own = self._rpc.get_worker_info().id
         for index in sorted(range(len(parts)), key=lambda index: parts[index][0] == own):
-            calls[index] = rpc.rpc_async(parts[index][0], *tasks[index], timeout=self._timeout)
+            calls[index] = self._rpc.rpc_async(
+                parts[index][0], *tasks[index], timeout=self._timeout
+            )
         return calls
 
     def finish(self, replies: list[Any]) -> Any:

@@ -7,7 +7,9 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from memmap_rpc import _torch_rpc as core
+from memmap_rpc._codec import is_interactive
+from memmap_rpc._runtime import UNSET_TIMEOUT
+from memmap_rpc.parallel import backend
 from memmap_rpc.parallel.calls import Partitioner, Reducer, remote_async_call, remote_sync_call
 from memmap_rpc.parallel.reducers import mean_reducer
 
@@ -17,7 +19,7 @@ _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 def parallelize(
     partitioner: Partitioner | None = None,
     reducer: Reducer | None = None,
-    timeout: float | None = core.UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> _Decorator:
     """Make each call of a function or method a `remote_sync_call`.
 
@@ -32,7 +34,7 @@ parallelize_sync = parallelize
 def parallelize_async(
     partitioner: Partitioner | None = None,
     reducer: Reducer | None = None,
-    timeout: float | None = core.UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> _Decorator:
     """Like `parallelize`, but each call returns a future."""
     return _decorator(remote_async_call, partitioner, reducer, timeout)
@@ -72,7 +74,10 @@ class _Original:
     def __reduce__(self) -> tuple[Any, ...]:
         try:
             name = self._func.__module__, self._func.__qualname__
-            if _find(*name) is self._func:
+            is_sent_whole = (
+                name[0] == "__main__" and is_interactive() and backend.running() is backend.own
+            )
+            if not is_sent_whole and _find(*name) is self._func:
                 return _find, name
         except (AttributeError, ImportError):
             pass  # Pickle knows another way, or says why there is none.

@@ -15,9 +15,9 @@ import torch
 from tensordict import is_tensor_collection
 
 from memmap_rpc import _memory as memory
-from memmap_rpc import _torch_rpc as core
-from memmap_rpc._codec import ByValue
-from memmap_rpc.parallel import world
+from memmap_rpc._codec import ByValue, adopt_ahead
+from memmap_rpc._runtime import choice
+from memmap_rpc.parallel import backend, world
 
 T = TypeVar("T")
 Part = tuple[int, Any, Any]  # A rank, args and kwargs.
@@ -75,7 +75,8 @@ class TensorDimensionPartitioner:
             raise ValueError("workers is empty.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Part]:
-        names = core.worker_names()
+        rpc = backend.chosen()
+        names = rpc.worker_names()
         ranks = [world.rank_in(names, worker) for worker in self.workers or ()] or list(names)
         sizes: dict[int, Any] = {}
         _map((args, kwargs), functools.partial(self._prepare, sizes))
@@ -84,7 +85,7 @@ class TensorDimensionPartitioner:
         rows = _common_size(sizes, self.dim)
         spans, parts = _spans(rows, rows if self.exclusive else min(rows, len(ranks))), []
         for span, rank in zip(spans, itertools.cycle(ranks)):
-            cut = functools.partial(self._cut, span, core.is_far(rank), {})
+            cut = functools.partial(self._cut, span, rpc.is_far(rank), {})
             sliced = SlicedArgs(_map(args, cut))
             sliced.span = span
             parts.append((rank, sliced, _map(kwargs, cut)))
@@ -105,9 +106,9 @@ class TensorDimensionPartitioner:
                 if not has_dim:
                     self._prepare(sizes, leaf, is_copy)
                 elif not is_copy:
-                    core.adopt_argument(leaf)
+                    _adopt(leaf)
         elif not is_copy:
-            core.adopt_argument(batch)
+            _adopt(batch)
         return batch
 
     def _cut(self, span: range, far: bool, seen: dict[int, Any], batch: Any, is_copy: bool) -> Any:
@@ -188,6 +189,12 @@ def _compacted(is_copy: bool, view: torch.Tensor) -> torch.Tensor:
     """A copy of just these elements, unless they were promised to be the same memory."""
     place = memory.locate(view, view.untyped_storage()) if memory.is_dense(view) else None
     return view if place and place[1] is memory.Role.SHARED and not is_copy else view.clone()
+
+
+def _adopt(tensor: torch.Tensor) -> None:
+    """Adopt `tensor` now if sending it would, so that its views of any size are shared."""
+    if choice.is_made or backend.chosen() is backend.own:
+        adopt_ahead(tensor, choice.settings.for_arguments)
 
 
 def _common_size(sizes: dict[int, Any], dim: int) -> int:

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch.distributed import rpc
-from torch.distributed.rpc.functions import async_execution
 
-from memmap_rpc import _torch_rpc as core
 from memmap_rpc._launch import join_job, read_job
+from memmap_rpc._runtime import UNSET_TIMEOUT, async_execution
 from memmap_rpc.errors import PeerError
+from memmap_rpc.parallel import backend as rpc
 from memmap_rpc.parallel.waiting import results_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,29 +34,29 @@ class WorldInfo(NamedTuple):
 
     @property
     def worker_name(self) -> str:
-        if core.is_running():
-            return core.worker_names()[self.world_rank]
+        if rpc.running():
+            return str(rpc.chosen().worker_names()[self.world_rank])
         return _numbered_name(**self._asdict())
 
 
 def is_available() -> bool:
-    """Whether this build of torch has RPC."""
-    return rpc.is_available()
+    """True, with or without torch's RPC."""
+    return True
 
 
 def get_world_info() -> WorldInfo:
     """The ranks and sizes of the RPC group or, until there is one, of torchrun's variables."""
     rank = get_rank()
-    if not core.is_running():
+    if not rpc.running():
         local = _variable("LOCAL_RANK", 0), _variable("LOCAL_WORLD_SIZE", 1)
         return WorldInfo(rank, get_world_size(), *local)
-    near = [other for other in core.worker_names() if not core.is_far(other)]
+    near = [other for other in rpc.chosen().worker_names() if not rpc.chosen().is_far(other)]
     return WorldInfo(rank, get_world_size(), near.index(rank), len(near))
 
 
 def get_rank() -> int:
     """This worker's rank."""
-    return int(rpc.get_worker_info().id) if core.is_running() else _variable("RANK", 0)
+    return int(rpc.chosen().get_worker_info().id) if rpc.running() else _variable("RANK", 0)
 
 
 get_world_rank = get_rank
@@ -65,7 +64,7 @@ get_world_rank = get_rank
 
 def get_world_size() -> int:
     """The number of workers."""
-    return len(core.worker_names()) if core.is_running() else _variable("WORLD_SIZE", 1)
+    return len(rpc.chosen().worker_names()) if rpc.running() else _variable("WORLD_SIZE", 1)
 
 
 def get_local_rank() -> int:
@@ -80,7 +79,7 @@ def get_local_world_size() -> int:
 
 def get_worker_id(id: str | int | None = None) -> int:
     """The rank of the worker with this name or rank; by default, of this one."""
-    return get_rank() if id is None else rank_in(core.worker_names(), id)
+    return get_rank() if id is None else rank_in(rpc.chosen().worker_names(), id)
 
 
 def rank_in(names: dict[int, str], worker: Any) -> int:
@@ -121,11 +120,11 @@ def auto_init_rpc(
         @functools.wraps(func)
         def main(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                if not core.is_running():
+                if not rpc.running():
                     job = read_job(os.environ)
                     info = get_world_info()._replace(world_rank=job.rank, world_size=job.world_size)
                     name = worker_name_format(**info._asdict())
-                    stack.enter_context(join_job(name, job, 60, backend, rpc_backend_options))
+                    stack.enter_context(join_job(name, job, 60, True, backend, rpc_backend_options))
                 if worker_init_fn is not None:
                     worker_init_fn()
                 barrier(timeout=0)
@@ -172,10 +171,10 @@ _awaited: dict[tuple[_Ranks, int], torch.futures.Future[None]] = {}
 
 
 def barrier(
-    worker_names: Iterable[str | int] | None = None, *, timeout: float = core.UNSET_TIMEOUT
+    worker_names: Iterable[str | int] | None = None, *, timeout: float = UNSET_TIMEOUT
 ) -> None:
     """Wait until these workers, or all, have called this too. A worker's death raises."""
-    names = core.worker_names()
+    names = rpc.chosen().worker_names()
     members = list(worker_names or ()) or list(names)
     ranks = tuple(sorted({rank_in(names, worker) for worker in members}))
     if get_rank() not in ranks:
@@ -189,7 +188,8 @@ def barrier(
     if awaited is not None:
         awaited.set_result(None)
     calls = [
-        rpc.rpc_async(rank, _until_reached, (ranks, number), timeout=timeout) for rank in ranks
+        rpc.chosen().rpc_async(rank, _until_reached, (ranks, number), timeout=timeout)
+        for rank in ranks
     ]
     try:
         results_of(calls, lambda index: f"{names[ranks[index]]} did not reach the barrier")
@@ -198,7 +198,7 @@ def barrier(
         raise
 
 
-@async_execution  # type: ignore[untyped-decorator]
+@async_execution
 def _until_reached(ranks: _Ranks, number: int) -> torch.futures.Future[None]:
     future = torch.futures.Future[None]()
     with _barrier_lock:

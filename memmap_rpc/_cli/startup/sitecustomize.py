@@ -1,6 +1,7 @@
 """Python runs this as it starts, in each process under `memmap-rpc run`.
 
-It imports nothing heavy. Only a process that calls `init_rpc` imports and enables memmap_rpc.
+It imports nothing heavy. Only a process that calls `init_rpc` imports and enables memmap_rpc. With
+`--replace-rpc`, any process that imports torch does.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def _load(execute: Any, module: Any) -> None:
 
     @functools.wraps(stock)
     def init_rpc(*args: Any, **kwargs: Any) -> Any:
-        from memmap_rpc._torch_rpc import ensure_enabled
+        from memmap_rpc._launch import ensure_enabled
 
         ensure_enabled()
         return stock(*args, **kwargs)
@@ -41,6 +42,31 @@ def _load(execute: Any, module: Any) -> None:
     options = module.TensorPipeRpcBackendOptions
     # Options are made before `init_rpc`, and so before `enable` could choose their transport.
     options.__init__ = functools.partialmethod(options.__init__, _transports=["uv"])
+
+
+class _Substituter:
+    """Steps in before the first import of torch, even one that another package is about to make."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in ("torch", "tensordict", "memmap_rpc"):
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name)  # For those who only look.
+        found = importlib.machinery.ModuleSpec(name, self, origin=spec and spec.origin)  # type: ignore[arg-type]
+        found.submodule_search_locations = spec and spec.submodule_search_locations
+        return found
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        """Python takes whatever `sys.modules` holds afterwards for the module."""
+        sys.meta_path.remove(self)
+        del sys.modules[module.__name__]
+        _substitute()
+
+
+def _substitute() -> None:
+    importlib.import_module("memmap_rpc._launch.substitutes").install()
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -53,5 +79,11 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _RpcFinder())
+    replaces = os.environ.get("MEMMAP_RPC_RUN_REPLACES")
+    if not replaces:
+        sys.meta_path.insert(0, _RpcFinder())
     _run_the_hidden_sitecustomize()
+    if replaces and "torch" in sys.modules:
+        _substitute()
+    elif replaces:
+        sys.meta_path.insert(0, _Substituter())

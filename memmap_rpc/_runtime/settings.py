@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
+import os
 
 from memmap_rpc._codec import DEFAULT_THRESHOLD, Policy
 
@@ -38,3 +40,27 @@ class Settings:
     def for_arguments(self) -> Policy:
         adopt_from = self.threshold if self.mode == "reference" else None
         return self.for_results._replace(adopt_from=adopt_from)
+
+    @functools.cached_property
+    def for_far_results(self) -> Policy:
+        return Policy(far=True)
+
+    @functools.cached_property
+    def for_far_arguments(self) -> Policy:
+        return Policy(self.for_arguments.adopt_from, far=True)
+
+
+class _Choice:
+    """The settings of this process. They outlast `disable`, for those who still call it."""
+
+    settings = Settings()
+    is_made = False  # `enable` is in force.
+
+
+choice = _Choice()
+
+
+def choose_as_run_says() -> None:
+    """Take the settings of `memmap-rpc run`, or the defaults, unless the program has chosen."""
+    if not choice.is_made:
+        choice.settings = Settings(**json.loads(os.environ.get("MEMMAP_RPC_RUN_SETTINGS", "{}")))

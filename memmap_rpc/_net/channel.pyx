@@ -1,0 +1,69 @@
+"""What a runtime needs of a connection, whether that stays within the host or not."""
+
+from memmap_rpc.errors import BrokenError, ClosedError, PeerError
+
+VERSION = 2
+
+
+class CutOffError(ClosedError, PeerError):
+    """This process closed the connection."""
+
+
+def other_version(theirs):
+    return (
+        f"The peer speaks version {theirs} of memmap_rpc's protocol, and this process version "
+        f"{VERSION}. Install the same release for both."
+    )
+
+
+cdef class Channel:
+    """Messages arrive whole, once, and in order, until either end closes it."""
+
+    def watch(self, pool, callback):
+        """Have a thread of the pool call `callback` when there may be news. Returns a key."""
+        raise NotImplementedError
+
+    cdef put(self, Message message, double deadline):
+        """Send a message, which may lie unread until `wake`. This may raise TimeoutError."""
+        raise NotImplementedError
+
+    cdef void wake(self) noexcept:
+        """Make sure that the other end reads all that has been put."""
+
+    cdef bint is_drained(self) noexcept:
+        """Whether the other end is known to have read all that was sent."""
+        return False
+
+    cdef pump(self):
+        """Take note of the news. Read the messages afterwards, since no second call may come."""
+
+    cdef bint has_record(self) noexcept:
+        return False
+
+    cdef bint arm(self) noexcept:
+        """Ask to be told of news. Returns whether an urgent message is there already."""
+        return self.has_record()
+
+    cdef void disarm(self) noexcept:
+        pass
+
+    cdef Delivery take(self):
+        """The next message, or None. After an error, the channel is of no more use."""
+        raise NotImplementedError
+
+    cdef bint is_closed(self) noexcept:
+        """Whether this end has closed it. In a forked child, it has."""
+        return True
+
+    cdef object ending(self):
+        if self.is_closed():
+            return CutOffError("This process has closed the connection.")
+        return BrokenError(self.refusal or "The other process has closed the connection.")
+
+    def refuse(self, error):
+        """Close the channel, and tell the other end why."""
+        raise NotImplementedError
+
+    cpdef close(self):
+        """The other end can still read all that was sent."""
+        raise NotImplementedError

@@ -1,0 +1,196 @@
+"""A worker's door to other hosts: a ZeroMQ ROUTER that takes calls, and a DEALER for each callee.
+
+Both ends of a connection show that they have the group's key before either reads a message:
+
+    caller  HELLO      the version, a nonce, the address that it wants, and its own label
+    callee  CHALLENGE  a nonce, and a signature of all so far
+    caller  PROOF      another signature of the same
+
+ZeroMQ's own CURVE would do that too, but it also encrypts, and so copies every tensor.
+A connection is never made again by itself, since a call might then be lost unnoticed.
+"""
+
+from __future__ import annotations
+
+import functools
+import hmac
+import os
+import secrets
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from memmap_rpc._net.channel import VERSION, CutOffError, other_version
+from memmap_rpc._net.far import CHALLENGE, HELLO, PROOF, REFUSAL, FarConnection, Socket
+from memmap_rpc._util import timer
+from memmap_rpc.errors import PeerError
+
+_Callback = Callable[[], object]
+
+NO_KEY = "The two workers do not have the same key. Give all of them the same MEMMAP_RPC_KEY."
+_NONCE_BYTES = 16
+_NEVER_MILLISECONDS = 2**30
+_LINGER_SECONDS = 1.0
+_SWEEP_SECONDS = 2.0  # A ROUTER says that a connection has ended only when it is sent to.
+
+
+class Gateway:
+    """A worker that is silent for `patience` seconds counts as gone. Safe from any thread."""
+
+    def __init__(self, ip: str, key: bytes, patience: float) -> None:
+        self._key, self._patience = key, patience
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, 1 << 15)
+        self._router = self._new_socket(zmq.ROUTER, ip)
+        self._router.set(zmq.ROUTER_MANDATORY, 1)
+        self._router.set(zmq.BACKLOG, 4096)
+        try:
+            self._router.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
+        except zmq.ZMQError as error:
+            self._context.destroy(0)
+            raise OSError(error.errno, f"Cannot listen at {ip}: {error.strerror}") from None
+        self.endpoint: str = self._router.get_string(zmq.LAST_ENDPOINT)
+        self._sockets: set[Socket] = set()
+        self._callers: dict[bytes, FarConnection] = {}
+        self._proofs: dict[bytes, tuple[bytes, bytes]] = {}  # Each one's due, and its label.
+        self._sweeper = timer.PeriodicTask(_SWEEP_SECONDS, self._sweep)
+        _gateways.add(self)
+
+    def start(self, pool: Any, address: str, on_caller: Callable[[FarConnection], object]) -> None:
+        self._pool, self._address, self._on_caller = pool, address.encode(), on_caller
+        self._door = Socket(self._router, pool, self._on_request)
+        self._sockets.add(self._door)
+        self._door.start()
+
+    def connect(self, endpoint: str, address: str, label: bytes) -> FarConnection:
+        """This does not wait. If the callee cannot be reached, the connection hangs up."""
+        hello = b"%b%c%b%b %b" % (HELLO, VERSION, _nonce(), address.encode(), label)
+
+        def on_reply(frames: list[zmq.Frame]) -> _Callback | None:
+            first = frames[0].bytes
+            if connection.is_open or first[:1] in (b"", REFUSAL):
+                return _received(connection, first, frames[1:])
+            said = hello + first[: 1 + _NONCE_BYTES]
+            if not hmac.compare_digest(first[1 + _NONCE_BYTES :], self._sign(CHALLENGE, said)):
+                return connection.hang_up(NO_KEY)
+            connection.say(PROOF + self._sign(PROOF, said))
+            connection.open()
+            return None
+
+        def on_end() -> None:
+            dealer.read()
+            if tell := connection.hang_up():
+                tell()
+
+        def close() -> None:
+            for each in (dealer, monitor):
+                each.close()
+                self._sockets.discard(each)
+
+        try:
+            socket = self._new_socket(zmq.DEALER, endpoint.rpartition(":")[0].removeprefix("tcp:"))
+            events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            if self._door.is_closed:
+                raise CutOffError("This process has shut down.") from None
+            raise OSError(error.errno, error.strerror) from None
+        dealer = Socket(socket, self._pool, on_reply)
+        monitor = Socket(events, self._pool, lambda _: on_end)
+        connection = FarConnection(dealer, [], close)
+        self._sockets |= {dealer, monitor}
+        connection.say(hello)
+        dealer.start()
+        monitor.start()
+        return connection
+
+    def close(self) -> None:
+        """Replies that are still on their way get a moment to leave."""
+        _gateways.discard(self)
+        for socket in list(self._sockets):
+            socket.close(_LINGER_SECONDS if socket is self._door else 0)
+        self._context.destroy()
+
+    def _new_socket(self, kind: int, ip: str) -> zmq.Socket[Any]:
+        socket: zmq.Socket[Any] = self._context.socket(kind)
+        patience = round(1000 * self._patience)
+        for option, value in (
+            (zmq.IPV6, ":" in ip),
+            (zmq.LINGER, 0),
+            (zmq.HEARTBEAT_IVL, patience // 4),
+            (zmq.HEARTBEAT_TIMEOUT, patience - patience // 4),
+            (zmq.CONNECT_TIMEOUT, patience),
+            (zmq.HANDSHAKE_IVL, patience),
+            (zmq.RECONNECT_IVL, _NEVER_MILLISECONDS),  # -1 would drop the replies that are unread.
+        ):
+            socket.set(option, int(value))
+        return socket
+
+    def _sign(self, role: bytes, text: bytes) -> bytes:
+        return hmac.digest(self._key, role + text, "sha256")
+
+    def _on_request(self, frames: list[zmq.Frame]) -> _Callback | None:
+        route, first = frames[0].bytes, frames[1].bytes
+        if (caller := self._callers.get(route)) is None:
+            if first.startswith(HELLO):
+                self._greet(route, first)
+            return None
+        if caller.is_open:
+            return _received(caller, first, frames[2:])
+        proof, label = self._proofs.pop(route, (b"", b""))
+        if not (proof and hmac.compare_digest(first, proof)):
+            caller.refuse(PeerError(NO_KEY))
+            return None
+        caller.open(label)
+        self._on_caller(caller)
+        return None
+
+    def _greet(self, route: bytes, hello: bytes) -> None:
+        caller = FarConnection(self._door, [route], functools.partial(self._forget, route))
+        wanted, _, label = hello[2 + _NONCE_BYTES :].partition(b" ")
+        if hello[1:2] != bytes([VERSION]):
+            caller.refuse(PeerError(other_version(int.from_bytes(hello[1:2], "little"))))
+        elif wanted != self._address:
+            caller.refuse(PeerError())  # That worker is gone, and this one has got its port.
+        else:
+            said = hello + (challenge := CHALLENGE + _nonce())
+            self._callers[route] = caller
+            self._proofs[route] = PROOF + self._sign(PROOF, said), label
+            caller.say(challenge + self._sign(CHALLENGE, said))
+            self._sweeper.arm()
+
+    def _forget(self, route: bytes) -> None:
+        self._callers.pop(route, None)
+        self._proofs.pop(route, None)
+
+    def _sweep(self) -> bool:
+        for caller in list(self._callers.values()):
+            caller.say(b"")
+            if caller.has_hung_up:
+                self._pool.submit(caller.on_news or caller.close)
+        return bool(self._callers) and not self._door.is_closed
+
+
+def _received(connection: FarConnection, first: bytes, rest: list[zmq.Frame]) -> _Callback | None:
+    try:
+        return connection.receive(first, rest)
+    except PeerError as error:
+        return connection.hang_up(str(error))
+
+
+def _nonce() -> bytes:
+    return secrets.token_bytes(_NONCE_BYTES)
+
+
+_gateways: weakref.WeakSet[Gateway] = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    for gateway in list(_gateways):
+        for socket in gateway._sockets:
+            socket.leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

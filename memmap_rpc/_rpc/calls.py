@@ -1,0 +1,101 @@
+"""Calls to a worker that is given by its name, its rank or its WorkerInfo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from memmap_rpc._codec import encode, pack
+from memmap_rpc._memory import totals
+from memmap_rpc._rpc.group import state
+from memmap_rpc._rpc.workers import WorkerInfo
+from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, tracing
+from memmap_rpc._util import checks
+
+if TYPE_CHECKING:
+    from memmap_rpc._rpc.futures import Future
+    from memmap_rpc._rpc.rrefs import RRef
+
+_Worker = str | int | WorkerInfo
+_Args = Sequence[Any] | None
+_Kwargs = Mapping[str, Any] | None
+_current_context = autograd.current.get
+
+
+def rpc_sync(
+    to: _Worker,
+    func: Callable[..., Any],
+    args: _Args = None,
+    kwargs: _Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> Any:
+    """Run `func(*args, **kwargs)` in the worker `to`, and return its result.
+
+    `timeout` is in seconds. The default is the group's, and 0 sets no limit.
+    """
+    return send(Peer.call, to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: _Worker,
+    func: Callable[..., Any],
+    args: _Args = None,
+    kwargs: _Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> Future:
+    """Start such a call, and return a torch Future, which can also be awaited."""
+    return send(Peer.submit, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+
+
+def remote(
+    to: _Worker,
+    func: Callable[..., Any],
+    args: _Args = None,
+    kwargs: _Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> RRef[Any]:
+    """Start such a call, and return an RRef to its result, which stays with the callee."""
+    return send(Peer.remote, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+
+
+def send(
+    way: Callable[..., Any], to: Any, func: Any, args: _Args, kwargs: _Kwargs, timeout: float
+) -> Any:
+    """`to` may also be a Peer, which is one incarnation of a worker."""
+    if type(to) is not Peer:
+        group = state.group or state.joined_group()
+        is_key = type(to) is str or type(to) is int
+        to = (is_key and group.peers.get(to)) or group.peers[group.info_of(to).id]
+    if not callable(func):
+        raise TypeError(f"function should be callable, and {func!r} is not.")
+    if args is not None and type(args) is not tuple:
+        args = _as_tuple(args)
+    host, call = to.runtime.host, (func, args or (), kwargs or {})
+    timeout = host.timeout if timeout == UNSET_TIMEOUT else seconds(timeout)
+    totals.direct_calls += 1
+    if (context := _current_context()) is not None:
+        return way(to, *tracing.pack_call(context, to, call, timeout), timeout)
+    encoded = encode(call, host.dialect)
+    return way(to, pack(encoded, to.for_arguments), encoded.refs, timeout)
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    if hasattr(args, "shape") or not hasattr(args, "__iter__"):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}. Write args=(x,).")
+    return tuple(args)
+
+
+def seconds(timeout: Any) -> float:
+    """A timeout as the runtime takes it."""
+    return get_rpc_timeout() if timeout == UNSET_TIMEOUT else checks.seconds(timeout) or 0.0
+
+
+def get_rpc_timeout() -> float:
+    """The default timeout of this worker's calls, in seconds."""
+    return state.joined_group().runtime.host.default_timeout()
+
+
+def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
+    """The WorkerInfo of the worker with this name or rank; by default, of this one."""
+    group = state.joined_group()
+    return group.info if worker_name is None else group.info_of(worker_name)

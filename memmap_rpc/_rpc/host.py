@@ -1,0 +1,71 @@
+"""What the runtime needs to know of this API: its refs, its futures and its pickling."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memmap_rpc._codec import Dialect
+from memmap_rpc._rpc.futures import Future
+from memmap_rpc._rpc.remote_module import RemoteModule, reduce_remote_module
+from memmap_rpc._rpc.rrefs import RRef, new_rref
+from memmap_rpc._rpc.workers import WorkerInfo
+from memmap_rpc._runtime import CallFuture, Host, Runtime, autograd
+from memmap_rpc.errors import MemmapRpcError
+
+
+def _reduce_script_function(function: Any) -> tuple[Any, ...]:
+    return _find_script_function, (function.qualified_name,)
+
+
+def _find_script_function(name: str) -> Any:
+    if (function := torch.jit._state._python_cu.find_function(name)) is None:
+        raise MemmapRpcError(f"This worker has not scripted a function named {name}.")
+    return function
+
+
+def _reduce_script_module(module: Any) -> tuple[Any, ...]:
+    torch.jit.save(module, file := io.BytesIO())
+    return _load_script_module, (file.getvalue(),)
+
+
+def _load_script_module(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved))
+
+
+DIALECT = Dialect(
+    overrides={
+        RemoteModule: reduce_remote_module,
+        torch._C.ScriptFunction: _reduce_script_function,
+        torch.jit._script.RecursiveScriptModule: _reduce_script_module,
+    },
+    dispatch_table=copyreg.dispatch_table,
+    ref_types=frozenset({RRef}),
+    sends_code=True,
+    has_carrier=False,
+)
+
+
+class OwnHost(Host):
+    ref_class = staticmethod(new_rref)
+    future_class = Future
+    dialect = DIALECT
+
+    def __init__(self, info: WorkerInfo, timeout: float) -> None:
+        self._info, self.timeout = info, timeout
+
+    def attach(self, runtime: Runtime) -> None:
+        def submit(label: str, func: Callable[..., Any], args: Any, timeout: float) -> CallFuture:
+            return runtime.labelled(label).serve(func, args, timeout)
+
+        self.worker = autograd.Worker(runtime.label.decode(), self._info.id, submit)
+
+    def default_timeout(self) -> float:
+        return self.timeout
+
+    def describe(self, name: str) -> str:
+        return repr(self._info)

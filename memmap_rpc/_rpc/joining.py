@@ -1,0 +1,238 @@
+"""Forming a group, or joining one that is running, through a store.
+
+The store has the name and the size of the latest group, and under that name a log of its members.
+It may be left over from an earlier run. So a worker first asks those members whether the group
+lives. If it does, the worker replaces a dead one or, in a dynamic group, is simply added.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from memmap_rpc import _net as net
+from memmap_rpc._rpc import leaving, network
+from memmap_rpc._rpc.group import Group, state
+from memmap_rpc._rpc.host import OwnHost
+from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions
+from memmap_rpc._rpc.workers import Member, WorkerInfo
+from memmap_rpc._runtime import Runtime
+from memmap_rpc._util import deadlines
+from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError, PeerError
+
+_LATEST = "latest"
+_OTHER_KEY = "has another MEMMAP_RPC_KEY than this worker. Give all of them the same."
+
+
+class Joiner:
+    """One worker's way into a group. `store_host` is None if the store is a file."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        store_host: str | None,
+        info: WorkerInfo,
+        size: int | None,
+        options: TensorPipeRpcBackendOptions,
+        timeout: float,
+    ) -> None:
+        self._store: Any = dist.PrefixStore("memmap_rpc/rpc", store)
+        self._store_host = store_host
+        self._info, self._size, self._options = info, size, options
+        self._timeout, self._deadline = timeout, deadlines.after(timeout)
+
+    def join(self) -> None:
+        """When this returns, `state.group` is set, and every living member knows of this one."""
+        while True:
+            latest = self._store.get(_LATEST).decode() if self._store.check([_LATEST]) else ""
+            name, size = json.loads(latest or '["", 0]')
+            known = self._members(name)
+            if (known or size is None) and self._enter(name, size, known):
+                return
+            if self._size is None:
+                self._store.compare_set(_LATEST, latest, json.dumps([secrets.token_hex(16), None]))
+            elif self._form(lambda name=name, known=known: self._members(name) != known):
+                return
+
+    # A new group.
+
+    def _form(self, earlier_one_lives: Any) -> bool:
+        """Returns False if the earlier group turns out to have a member after all."""
+        rank, ranks, salt = self._info.id, range(self._size or 0), secrets.token_hex(16)
+        facts = self._info.name, net.host_id(), salt, network.signature(salt)
+        try:
+            name, cards = net.swap_cards(
+                self._store, rank, facts, ranks, self._left(), earlier_one_lives
+            )
+        except TimeoutError as error:
+            if earlier_one_lives():
+                return False
+            raise TimeoutError(
+                f"{str(error).partition(' within')[0]} within {self._timeout:g} s."
+            ) from None
+        names, hosts = [card[0] for card in cards], {card[1] for card in cards}
+        problem = next(self._problems(cards), None)
+        with contextlib.ExitStack() as stack:
+            if problem is None:
+                group = stack.enter_context(self._opened(name, hosts if len(hosts) > 1 else None))
+                self._log(group)
+                self._await(lambda: len(self._members(name)) >= len(names))
+                for member in self._members(name):
+                    group.add(member)
+                leaving.begin(group)
+                self._store.set(_LATEST, json.dumps([name, self._size]))
+            self._meet(f"{name}/ready")
+            # Rank 0 may host the store, and may exit as soon as it returns.
+            self._meet(f"{name}/done", waits=rank == 0)
+        if problem is not None:
+            raise MismatchError(problem)
+        return True
+
+    @staticmethod
+    def _problems(cards: list[Any]) -> Iterator[str]:
+        names = [card[0] for card in cards]
+        for rank, (name, _, salt, signature) in enumerate(cards):
+            if signature != network.signature(salt):
+                yield f"{name} {_OTHER_KEY}"
+            if (first := names.index(name)) != rank:
+                yield f"The worker name {name} is not unique: ranks {first} and {rank} have it."
+
+    def _meet(self, key: str, waits: bool = True) -> None:
+        self._store.add(key, 1)
+        if waits:
+            self._await(lambda: self._store.add(key, 0) >= (self._size or 0))
+
+    def _await(self, condition: Any) -> None:
+        if not deadlines.poll_until(condition, max(self._deadline, deadlines.after(1))):
+            raise TimeoutError(f"A worker died or stalled while {self._info.name} was joining it.")
+
+    # A group that is running.
+
+    def _enter(self, name: str, size: int | None, known: list[Member]) -> bool:
+        """Returns False if there is no such group to enter."""
+        if size is not None and name in leaving.left:
+            return False
+        is_open = size is None or any("|" in member.address for member in known)
+        with self._opened(name, set() if is_open else None) as group:
+            living = self._living(group, known)
+            if not living and (size is not None or self._size is not None):
+                group.runtime.close(0)
+                return False
+            if (size is None) != (self._size is None):
+                raise MismatchError(
+                    "RPC group mixes statically and dynamically initialized members which is not "
+                    "supported. Give every worker a world_size, or none."
+                )
+            if size != self._size:
+                raise MismatchError(f"The group has {size} workers, not {self._size}.")
+            self._check_vacant(living)
+            if size is not None and known[self._info.id].name != self._info.name:
+                raise MismatchError(f"Rank {self._info.id} is named {known[self._info.id].name}.")
+            for member in living if size is None else known:
+                if member.rank != self._info.id:
+                    group.add(member)
+            leaving.begin(group)
+            self._log(group)
+            # Of two workers that join at once, the later one in the log sees the other there.
+            log = self._read_log(name)
+            earlier = log[: log.index(group.itself)]
+            others = self._living(group, [m for m in _latest(earlier) if m not in known])
+            self._check_vacant(others)
+            for member in others:
+                group.add(member)
+            self._ask(group, [*living, *others], _welcome, *group.itself)
+        return True
+
+    def _living(self, group: Group, members: Iterable[Member]) -> list[Member]:
+        answers = self._ask(group, members, _vouch, group.name)
+        for member, answer in answers.items():
+            if answer not in (None, network.signature(f"vouch {group.name}")):
+                raise MismatchError(f"{member.name} {_OTHER_KEY}")
+        return [member for member, answer in answers.items() if answer is not None]
+
+    def _ask(
+        self, group: Group, members: Iterable[Member], func: Any, *args: Any
+    ) -> dict[Member, Any]:
+        """The answers of those that are not gone."""
+        calls = {
+            member: group.runtime.peer(member.address, member.name).serve(func, args, self._left())
+            for member in members
+        }
+        answers = {}
+        for member, call in calls.items():
+            try:
+                answers[member] = call.wait()
+            except BrokenError:
+                pass
+            except PeerError:
+                raise
+            except RuntimeError as error:
+                raise TimeoutError(
+                    f"{member.name} is alive, but does not answer: {error}"
+                ) from None
+        return answers
+
+    def _check_vacant(self, living: Iterable[Member]) -> None:
+        for member in living:
+            if member.name == self._info.name or member.rank == self._info.id:
+                raise MemmapRpcError(
+                    f"{self._info} is not unique: {member.name} lives, with rank {member.rank}."
+                )
+
+    # Both.
+
+    @contextlib.contextmanager
+    def _opened(self, name: str, hosts: set[str] | None) -> Iterator[Group]:
+        """A group that lasts unless the block raises. Without `hosts`, it opens no port."""
+        gateway = None
+        if hosts is not None:
+            networks = {host.rpartition(" ")[0] for host in hosts}  # Without the user.
+            gateway = network.new_gateway(name, self._store_host, spans_networks=len(networks) > 1)
+        host = OwnHost(self._info, self._options.rpc_timeout)
+        threads = self._options.num_worker_threads
+        runtime = Runtime(self._info.name, "memmap_rpc/worker/", host, threads, gateway)
+        host.attach(runtime)
+        group = Group(name, self._size, self._info, runtime)
+        runtime.start()
+        try:
+            yield group
+        except BaseException:
+            leaving.close(group, 0)
+            raise
+
+    def _log(self, group: Group) -> None:
+        self._store.append(f"{group.name}/members", json.dumps(group.itself) + "\n")
+
+    def _read_log(self, name: str) -> list[Member]:
+        key = f"{name}/members"
+        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        return [Member(*json.loads(line)) for line in lines]
+
+    def _members(self, name: str) -> list[Member]:
+        return _latest(self._read_log(name))
+
+    def _left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.001)
+
+
+def _latest(log: list[Member]) -> list[Member]:
+    """The last one of each rank, in the order of ranks."""
+    return sorted({member.rank: member for member in log}.values())
+
+
+def _vouch(name: str) -> str | None:
+    group = state.group
+    if group is None or group.name != name or group.ended.done():
+        return None
+    return network.signature(f"vouch {name}")
+
+
+def _welcome(*member: Any) -> None:
+    if state.group is not None:
+        state.group.add(Member(*member))

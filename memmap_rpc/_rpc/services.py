@@ -1,0 +1,44 @@
+"""What `parallel` may ask of this group. `_torch_rpc/services.py` has the same for torch's."""
+
+from __future__ import annotations
+
+from memmap_rpc._rpc.autograd import backward, context, get_gradients
+from memmap_rpc._rpc.calls import get_rpc_timeout, get_worker_info, rpc_async
+from memmap_rpc._rpc.group import state
+from memmap_rpc._rpc.host import DIALECT
+from memmap_rpc._rpc.rrefs import RRef
+from memmap_rpc._runtime import autograd
+
+__all__ = [
+    "DIALECT",
+    "RRef",
+    "autograd_context",
+    "backward",
+    "context",
+    "get_gradients",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "is_far",
+    "is_running",
+    "rpc_async",
+    "worker_names",
+]
+
+
+def is_running() -> bool:
+    return state.group is not None
+
+
+def worker_names() -> dict[int, str]:
+    """The name of each rank, in order."""
+    group = state.joined_group()
+    return {rank: group.infos[rank].name for rank in group.ranks()}
+
+
+def is_far(rank: int) -> bool:
+    return state.joined_group().peers[rank].is_far
+
+
+def autograd_context() -> int | None:
+    known = autograd.current.get()
+    return None if known is None else known.id

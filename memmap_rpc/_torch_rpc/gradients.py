@@ -1,0 +1,76 @@
+"""What torch's distributed autograd lacks for `parallel`, when a call is made in its context.
+
+Torch pickles a Parameter without its gradient, so a *stand-in* goes with it. And it drops the
+gradient of a tensor that went to any call whose result is unused, so each part also returns a
+*tie*, which the backward pass takes as one more root.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from memmap_rpc.errors import MemmapRpcError
+
+_Tensors = Sequence[torch.Tensor]
+_Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
+
+
+def stand_ins_for(inputs: _Tensors) -> list[torch.Tensor]:
+    return [_StandIn.apply(x) for x in inputs if isinstance(x, Parameter)]
+
+
+def follow(inputs: _Tensors, stand_ins: _Tensors) -> None:
+    """In the callee, have the gradient of each Parameter among `inputs` go to its stand-in."""
+    parameters = [x for x in inputs if isinstance(x, Parameter)]
+    for parameter, stand_in in zip(parameters, stand_ins, strict=True):
+        _Follow.apply([parameter.requires_grad_(False)], stand_in)
+
+
+def tie(inputs: _Tensors, outputs: _Tensors) -> torch.Tensor | None:
+    if any(isinstance(x, Parameter) for x in outputs):
+        raise MemmapRpcError(
+            "A Parameter cannot be returned with its gradient inside autograd.context(). "
+            "Return parameter.clone(), or parameter.detach()."
+        )
+    return _Tie.apply(*inputs, *outputs) if inputs or outputs else None
+
+
+class _StandIn(_Function):
+    """Has the shape and the gradient of a Parameter, and one element of data."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.new_empty_strided(parameter.shape, [0] * parameter.ndim).zero_()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
+
+
+class _Follow(_Function):
+    """Sends the gradient of a Parameter that has arrived to its stand-in, in place."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: _Tensors, _: torch.Tensor) -> torch.Tensor:
+        return parameter[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return None, grad
+
+
+class _Tie(_Function):
+    """Depends on tensors, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.count = len(tensors)
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        return (None,) * ctx.count

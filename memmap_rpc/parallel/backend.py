@@ -1,0 +1,43 @@
+"""Which RPC a parallel call uses: memmap_rpc's own, or torch's. `spawn` and `init` start both."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+from memmap_rpc._launch import has_torch_rpc
+from memmap_rpc._rpc import services
+from memmap_rpc.errors import MemmapRpcError
+
+Backend = Any  # One of the two modules that are named `services`.
+own: Backend = services
+forced: Backend | None = None  # For the benchmark, which compares the two in one process.
+
+
+@functools.cache
+def torchs() -> Backend | None:
+    return importlib.import_module("memmap_rpc._torch_rpc.services") if has_torch_rpc() else None
+
+
+def running() -> Backend | None:
+    """Of two that run, it is the one whose context this thread is in, or that the program uses."""
+    if forced is not None:
+        return forced
+    if (theirs := torchs()) is None or not theirs.is_running():
+        return own if own.is_running() else None
+    prefers_own = "memmap_rpc.rpc" in sys.modules and theirs.autograd_context() is None
+    return own if own.is_running() and prefers_own else theirs
+
+
+def chosen() -> Backend:
+    if (backend := running()) is None:
+        raise MemmapRpcError(
+            "RPC is not running. Start it with auto_init_rpc, memmap_rpc.spawn or memmap_rpc.init."
+        )
+    return backend
+
+
+def of_caller(is_own: bool) -> Backend:
+    return own if is_own else torchs()

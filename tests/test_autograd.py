@@ -1,0 +1,293 @@
+"""Gradients and trained weights across workers equal those of one process, or there is an error."""
+
+import copy
+import gc
+import random
+import threading
+import time
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import (
+    CALLS,
+    DEADLINE,
+    EXAMPLES,
+    MIB,
+    die,
+    eventually,
+    fragile_world,
+    identity,
+    kept,
+    kill,
+    python,
+    rpc,
+    via_sync,
+    world,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import memmap_rpc
+from memmap_rpc._runtime.autograd import contexts
+from memmap_rpc.errors import BrokenError, MemmapRpcError
+
+OWN = {"routes": ["own"]}
+runs = []  # One item for each time that a Counted node has run here.
+
+
+class Counted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, label):
+        ctx.label = label
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        runs.append(ctx.label)
+        return grad, None
+
+
+def weight_of(rank):
+    """Each worker has its own, and the reference run in rank 0 has one for each."""
+    return kept.setdefault(f"weight {rank}", nn.Parameter(torch.full((3,), 1.0 + rank).double()))
+
+
+def evaluate(seed, depth, rank, is_spread, *values):
+    """A random computation with nested calls, refs, reused values and results that go unused."""
+    rng, values = random.Random(seed), [*values, weight_of(rank)]
+    for step in range(rng.randrange(1, 5)):
+        a, b = (rng.choice(values) for _ in range(2))
+        to, way, how, inner = rng.randrange(3), rng.choice(CALLS), rng.randrange(4), rng.random()
+        if how == 0 or not depth:
+            values.append(Counted.apply((a * b).sin(), (seed, step)).mul_(2))
+        elif not is_spread:
+            values += evaluate(inner, depth - 1, to, False, a, b)
+        elif how == 1:  # Through a third worker's hands, which never sees the tensors.
+            made = rpc.remote(to, evaluate, (inner, depth - 1, to, True, a, b))
+            values += way((to + 1) % 3, identity, made).to_here()
+        else:
+            values += way(to, evaluate, inner, depth - 1, to, True, a, b)
+    return [rng.choice(values) + 0, values[-1]]
+
+
+def outcome(context_id):
+    gradient = rpc.autograd.get_gradients(context_id).get(weight_of(rpc.get_worker_info().id))
+    return gradient, [runs.pop() for _ in range(len(runs))]
+
+
+@world(3, **OWN)
+def test_random_graphs_give_the_gradients_of_one_process_and_run_each_node_once():
+    for seed in range(60):
+        x = torch.tensor([0.1, 0.2, 0.3], dtype=torch.double, requires_grad=True)
+        leaves = [x, *map(weight_of, range(3))]
+        loss = evaluate(seed, 3, 0, False, x)[seed % 2].sum()
+        expected = torch.autograd.grad(loss, leaves, allow_unused=True)
+        expected_runs = sorted(runs.pop() for _ in range(len(runs)))
+        with rpc.autograd.context() as context_id:
+            rpc.autograd.backward(context_id, [evaluate(seed, 3, 0, True, x)[seed % 2].sum()])
+            found, their_runs = zip(
+                *(via_sync(r, outcome, context_id) for r in range(3)), strict=True
+            )
+            torch.testing.assert_close(
+                [rpc.autograd.get_gradients(context_id).get(x), *found], [*expected]
+            )
+        assert sorted(label for each in their_runs for label in each) == expected_runs
+        assert all(leaf.grad is None for leaf in leaves)
+
+
+def scaled(rref, x):
+    return rref.local_value() * x
+
+
+def gradient_of(rref, context_id):
+    return rpc.autograd.get_gradients(context_id)[rref.local_value()]
+
+
+@world()
+def test_threads_that_use_one_parameter_get_separate_gradients():
+    weight = rpc.remote(1, nn.Parameter, (torch.ones(4),))
+    found = {}
+
+    def train(scale):
+        for step in range(20):
+            with rpc.autograd.context() as context_id:
+                loss = via_sync(1, scaled, weight, torch.full((4,), float(scale))).sum()
+                rpc.autograd.backward(context_id, [loss])
+                found[scale, step] = via_sync(1, gradient_of, weight, context_id).tolist()
+
+    threads = [threading.Thread(target=train, args=(scale,)) for scale in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(DEADLINE)
+    assert found == {(scale, step): [scale] * 4 for scale in range(4) for step in range(20)}
+
+
+def applied(module, x):
+    return module(x)
+
+
+@world(**OWN)
+def test_modules_sparse_tensors_and_large_activations_carry_gradients_on_the_fast_path():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 2))
+    alone, x = copy.deepcopy(model), torch.randn(MIB, 2, requires_grad=True)
+    sparse = torch.eye(2).to_sparse().requires_grad_()
+    via_sync(1, warnings.simplefilter, "ignore")  # That the caller will not see the ReLU's write.
+    alone(x * 1).sum().backward()
+    with rpc.autograd.context() as context_id:
+        roots = [via_sync(1, applied, model, x * 1).sum(), via_sync(1, torch.sparse.sum, sparse)]
+        rpc.autograd.backward(context_id, roots)
+        found = rpc.autograd.get_gradients(context_id)
+    expected = [x.grad, *(weight.grad for weight in alone.parameters())]
+    torch.testing.assert_close([found[leaf] for leaf in (x, *model.parameters())], expected)
+    assert found[sparse].to_dense().tolist() == [[1, 0], [0, 1]]
+    assert not torch._utils._sparse_tensors_to_validate
+    assert memmap_rpc.stats().tensorpipe_calls == 0 and not memmap_rpc.stats().fallbacks
+
+
+@world(**OWN)
+def test_passes_of_one_context_add_up_and_leave_each_others_graphs_alone():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        losses = [rpc.remote(1, torch.dot, (x, x * scale)) for scale in (1, 10, 100)]
+        losses[1].backward(context_id, retain_graph=True)
+        for loss in losses[:2]:
+            rpc.autograd.backward(context_id, [loss.to_here()])
+        assert rpc.autograd.get_gradients(context_id)[x].tolist() == [42, 84]
+
+
+async def doubled_later(x):
+    return await rpc.rpc_async(0, torch.mul, (x, 2))
+
+
+@rpc.functions.async_execution
+def tripled_by_callback(x):
+    return rpc.rpc_async(0, identity, (x,)).then(
+        lambda done: via_sync(0, torch.mul, done.wait(), 3)
+    )
+
+
+@world(**OWN)
+def test_context_follows_coroutines_and_callbacks():
+    x = torch.ones(1, requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        loss = via_sync(1, tripled_by_callback, via_sync(1, doubled_later, x))
+        rpc.autograd.backward(context_id, [loss])
+        assert rpc.autograd.get_gradients(context_id)[x] == 6
+
+
+class Fails(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, is_fatal):
+        ctx.is_fatal = is_fatal
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return die() if ctx.is_fatal else 1 / 0
+
+
+def chain(x, is_fatal):
+    return via_sync(2, Fails.apply, x.exp(), is_fatal).exp()
+
+
+def leftovers():
+    gc.collect()
+    return len(contexts._contexts), sum(len(each.passes) for each in contexts._contexts.values())
+
+
+@fragile_world(3, **OWN)
+def test_failure_or_death_in_the_middle_of_a_pass_ends_it_in_every_worker():
+    x = torch.ones(1, requires_grad=True)
+    for is_fatal, text in ((False, "Error on Node 2: division by zero"), (True, "worker2")):
+        with rpc.autograd.context() as context_id:
+            loss = via_sync(1, chain, x, is_fatal)
+            with pytest.raises(RuntimeError, match=text):
+                rpc.autograd.backward(context_id, [loss])
+            eventually(lambda: [via_sync(rank, leftovers) for rank in (0, 1)] == [(1, 0)] * 2)
+    with rpc.autograd.context(), pytest.raises(BrokenError, match="worker2"):
+        via_sync(2, identity, x)
+
+
+def bounce(x, hops):
+    kept["saved"] = weakref.ref(x)
+    return via_sync(hops % 2 + 1, bounce, x.exp(), hops - 1) if hops else x
+
+
+def stay_in_a_context():
+    with rpc.autograd.context():
+        via_sync(1, bounce, torch.ones(1, requires_grad=True), 0)
+        time.sleep(DEADLINE)
+
+
+@fragile_world(3, **OWN)
+def test_context_ends_in_every_worker_with_its_block_or_its_maker():
+    with rpc.autograd.context():
+        via_sync(1, bounce, torch.zeros(1, requires_grad=True), 3)
+        late = [rpc.rpc_async(1, time.sleep, (0.02,)) for _ in range(40)]  # Some are still queued.
+    torch.futures.wait_all(late)
+    eventually(lambda: [via_sync(rank, leftovers) for rank in range(3)] == [(0, 0)] * 3)
+    rpc.rpc_async(2, stay_in_a_context)
+    eventually(lambda: via_sync(1, leftovers) == (1, 0))
+    kill(2)
+    eventually(lambda: via_sync(1, leftovers) == (0, 0))
+
+
+class Repacked:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        return Repacked, (self.tensor * 1,)
+
+
+@world(noisy=True, **OWN)
+def test_gradient_that_would_be_lost_or_wrong_is_an_error():
+    x, batch = torch.ones(2, requires_grad=True), torch.ones(MIB, 2)
+    with rpc.autograd.context() as context_id:
+        carried = via_sync(1, torch.exp, x)
+        with pytest.raises(MemmapRpcError, match=r"autograd\.backward\(context_id"):
+            carried.sum().backward()
+        with pytest.raises(MemmapRpcError, match="by_value"):
+            via_sync(1, identity, memmap_rpc.by_value(x))
+        with pytest.raises(MemmapRpcError, match="makes new tensors"):
+            via_sync(1, identity, Repacked(x))
+        with pytest.raises(MemmapRpcError, match="use_reentrant=False"):
+            rpc.autograd.backward(context_id, [checkpoint(torch.sum, x, use_reentrant=True)])
+        loss = via_sync(1, torch.matmul, batch := memmap_rpc.share(batch).view(-1, 2), x).sum()
+        batch.zero_()
+        with pytest.raises(MemmapRpcError, match="changed in place"):
+            rpc.autograd.backward(context_id, [loss])
+    with rpc.autograd.context() as later, pytest.raises(MemmapRpcError, match="earlier autograd"):
+        rpc.autograd.backward(later, [carried.sum()])
+    with pytest.raises(MemmapRpcError, match="Could not find autograd context"):
+        rpc.autograd.get_gradients(context_id)
+
+
+def replica(rank, path):
+    dist.init_process_group("memmap", init_method=f"file://{path}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    layer = nn.Linear(1, 1, bias=False)
+    model = nn.parallel.DistributedDataParallel(layer)
+    optimizer = rpc.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(layer.weight)], lr=1)
+    before = layer.weight.item()
+    for _ in range(2):
+        with rpc.autograd.context() as context_id:
+            x = via_sync(1 - rank, identity, torch.tensor([1.0 + 2 * rank], requires_grad=True))
+            rpc.autograd.backward(context_id, [model(x).sum()])
+            optimizer.step(context_id)
+    dist.destroy_process_group()
+    return round(before - layer.weight.item(), 4), layer.weight.grad
+
+
+@world(**OWN)
+def test_ddp_averages_the_gradients_of_a_context(tmp_path):
+    calls = [rpc.rpc_async(rank, replica, (rank, tmp_path / "store")) for rank in range(2)]
+    assert torch.futures.wait_all(calls) == [(4, None)] * 2
+
+
+def test_model_parallel_example_trains_as_one_process_does():
+    assert "equal those of one process" in python(EXAMPLES / "model_parallel.py")

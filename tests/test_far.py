@@ -1,0 +1,196 @@
+"""`memmap_rpc.rpc` between hosts: keys, silence, and what the engine must keep whole."""
+
+import ctypes
+import os
+import pickle
+import subprocess
+import time
+
+import pytest
+import torch
+import zmq
+from containers import ADDRESSES, INTERFACE, contain, two_hosts
+from harness import (
+    CALLS,
+    DEADLINE,
+    MIB,
+    drop_kept,
+    eventually,
+    identity,
+    keep,
+    kept,
+    processes,
+    rpc,
+    via_sync,
+)
+from test_membership import Puppet, all_do, join, shutdown
+from test_refs import Value, labels_alive
+
+from memmap_rpc._rpc.group import state
+from memmap_rpc.errors import BrokenError, MemmapRpcError, PeerError
+
+URL = f"tcp://{ADDRESSES[0]}:29500"
+NEAR, FAR = 1, 2
+
+
+class Cluster:
+    """Ranks 0 and 1 are on one host, and rank 2 is on the other."""
+
+    def __init__(self, hosts, start):
+        self.hosts, self._start = hosts, start
+
+    def puppet(self, rank, **environment):
+        given = {"MEMMAP_RPC_KEY": "secret", **environment}
+        return Puppet(self._start, contain, self.hosts[rank == FAR], **given)
+
+    def group(self, **environment):
+        puppets = [self.puppet(rank, **environment).begin(join, URL, rank) for rank in range(3)]
+        for puppet in puppets:
+            puppet.result()
+        return puppets
+
+    def set_link(self, how):
+        command = ["ip", "-n", self.hosts[1], "link", "set", INTERFACE, how]
+        subprocess.run(command, check=True, timeout=DEADLINE)
+
+
+@pytest.fixture
+def cluster():
+    with two_hosts() as hosts, processes() as start:
+        yield Cluster(hosts, start)
+
+
+def summary(tensors):
+    return [
+        (t.dtype, t.shape, t.stride() if t.layout is torch.strided else t.layout) for t in tensors
+    ]
+
+
+def check_tensors():
+    matrix = torch.rand(1024, 1024)
+    tensors = [matrix, matrix.t(), matrix[5], torch.rand(MIB, dtype=torch.cdouble), torch.ones(0)]
+    tensors += [torch.rand(MIB, 8)[:, 0].half(), torch.eye(3).to_sparse(), torch.tensor(7)]
+    for call in CALLS:
+        back = call(FAR, identity, tensors)
+        assert summary(back) == summary(tensors)
+        torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+        back[2].zero_()
+        assert back[0][5].sum() == 0 < matrix[5].sum()  # Aliases stay aliases, of a copy.
+    assert via_sync(FAR, identity, bytes(20 * MIB)) == bytes(20 * MIB)
+    tensor, calls = torch.zeros(4 * MIB), []
+    for _ in range(10):  # What is sent is what the tensor held at the call.
+        calls.append(rpc.rpc_async(FAR, torch.unique, (tensor.add_(1),)))
+    assert [each.tolist() for each in torch.futures.wait_all(calls)] == [[n] for n in range(1, 11)]
+    many = [rpc.rpc_async(FAR, abs, (-number,)) for number in range(20_000)]
+    assert torch.futures.wait_all(many) == [*range(20_000)]
+
+
+def test_tensors_arrive_whole(cluster):
+    puppets = cluster.group()
+    puppets[0].do(check_tensors)
+    all_do(puppets, shutdown)
+
+
+class Bomb:
+    def __reduce__(self):
+        return keep, ("unpickled",)
+
+
+def is_untouched():
+    return not kept
+
+
+def endpoint():
+    return state.group.runtime.address
+
+
+def knock(address):
+    """What a stranger is told who skips the handshake, or fails it, and then sends a call."""
+    call = b"M\x02" + bytes(14 + 24) + pickle.dumps(Bomb())
+    hello = b"H\x02" + bytes(16) + address.encode() + b" stranger stranger"
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.set(zmq.RCVTIMEO, 1000 * DEADLINE)
+        socket.connect(address.split("|")[2])
+        for message in (call, b"", hello, b"P" + bytes(32), call, hello, call, call):
+            socket.send(message)
+        answers = (answer for answer in iter(socket.recv, None) if answer)
+        return [next(answers)[:1] for _ in range(4)]
+
+
+def send_a_bomb(to):
+    via_sync(to, identity, Bomb())
+
+
+def test_worker_without_the_key_is_refused_before_anything_is_unpickled(cluster):
+    puppets = cluster.group()
+    stranger = cluster.puppet(FAR, MEMMAP_RPC_KEY="guess")
+    assert stranger.do(knock, puppets[0].do(endpoint)) == [b"C", b"R", b"C", b"R"]
+    puppets[FAR].kill()
+    with pytest.raises(PeerError, match="same MEMMAP_RPC_KEY"):
+        stranger.do(join, URL, FAR)
+    assert puppets[0].do(is_untouched)
+    (puppet := cluster.puppet(FAR)).do(join, URL, FAR)
+    puppet.do(send_a_bomb, 0)
+    assert not puppets[0].do(is_untouched)
+
+
+def entangle():
+    via_sync(FAR, keep, rpc.remote(NEAR, Value, ("held by the victim",)))
+    kept["owned"] = rpc.remote(FAR, Value)
+    kept["owned"].to_here()
+    kept["call"] = rpc.rpc_async(FAR, time.sleep, (DEADLINE,), timeout=0)
+
+
+def check_released():
+    for use in (kept["call"].wait, kept["owned"].to_here):
+        with pytest.raises(BrokenError, match="worker2.*host cannot be reached"):
+            use()
+    eventually(lambda: not via_sync(NEAR, labels_alive))
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(round(1e6 * seconds))
+
+
+def fetch_kept():
+    return kept["x"].to_here()
+
+
+def test_silent_host_is_noticed_and_stays_out_until_it_is_replaced(cluster):
+    first, second, far = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
+    first.do(via_sync, FAR, hold_the_gil, 1.5)  # A busy worker is not a silent one.
+    first.do(entangle)
+    cluster.set_link("down")
+    first.do(check_released)
+    cluster.set_link("up")
+    with pytest.raises(PeerError):  # Its refs were dropped, so it must not be served again.
+        far.do(fetch_kept)
+    far.kill()
+    (far := cluster.puppet(FAR)).do(join, URL, FAR)
+    assert first.do(via_sync, FAR, abs, -1) == far.do(via_sync, NEAR, abs, -1) == 1
+    all_do([first, second, far], shutdown)
+
+
+def pass_on_and_exit():
+    via_sync(NEAR, keep, rpc.remote(0, Value, ("passed on",)))
+    os._exit(0)
+
+
+def label_of_kept():
+    return kept["x"].to_here().label
+
+
+def test_ref_that_a_far_worker_passed_on_outlives_that_worker(cluster):
+    first, second, _ = cluster.group()
+    with pytest.raises(BrokenError, match="worker2"):
+        first.do(via_sync, FAR, pass_on_and_exit)
+    assert second.do(label_of_kept) == "passed on"
+    second.do(drop_kept)
+    eventually(lambda: not first.do(labels_alive))
+
+
+def test_worker_that_would_listen_on_loopback_alone_says_so(cluster):
+    first = cluster.puppet(0, TP_SOCKET_IFNAME="lo").begin(join, URL, 0, 2)
+    cluster.puppet(FAR).begin(join, URL, 1, 2)
+    with pytest.raises(MemmapRpcError, match="could not reach this worker at 127.0.0.1"):
+        first.result()
