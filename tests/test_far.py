@@ -1,5 +1,6 @@
 """`memmap_rpc.rpc` between hosts: keys, silence, and what the engine must keep whole."""
 
+import concurrent.futures
 import ctypes
 import os
 import pickle
@@ -76,6 +77,10 @@ def check_tensors():
         torch.testing.assert_close(back, tensors, rtol=0, atol=0)
         back[2].zero_()
         assert back[0][5].sum() == 0 < matrix[5].sum()  # Aliases stay aliases, of a copy.
+    huge = [torch.rand(7 * MIB + 1), torch.rand(MIB), torch.rand(9 * MIB)]  # Two go in pieces.
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        for back in threads.map(lambda call: call(FAR, identity, huge), CALLS * 2):
+            torch.testing.assert_close(back, huge, rtol=0, atol=0)
     assert via_sync(FAR, identity, bytes(20 * MIB)) == bytes(20 * MIB)
     tensor, calls = torch.zeros(4 * MIB), []
     for _ in range(10):  # What is sent is what the tensor held at the call.

@@ -219,7 +219,7 @@ def test_drops_are_sent_even_if_the_timer_overtakes_the_thread_that_set_it(calle
 
 
 def early_drops():
-    return sum(len(owned.early) for owned in list(here["runtime"].table._owned.values()))
+    return sum(len(owned.early or ()) for owned in list(here["runtime"].table.owned.values()))
 
 
 def test_owner_keeps_up_with_a_ref_that_is_forwarded_again_and_again(caller):

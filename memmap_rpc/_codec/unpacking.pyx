@@ -2,6 +2,7 @@
 
 import weakref
 
+from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
@@ -59,7 +60,7 @@ cdef class Delivery:
         """Lease the regions now, since handles that wait may each keep a descriptor open."""
         for handle in self.handles:
             try:
-                handle.claim()
+                PyObject_CheckBuffer(handle) or handle.claim()
             except Exception:
                 pass  # `load` raises it again.
 
@@ -172,7 +173,7 @@ cdef class Delivery:
             return storage, piece.nbytes, None
         if piece.source == layout.ATTACHED and piece.position < <uint64_t>len(self.handles):
             buffer = self.handles[piece.position]
-            if not hasattr(buffer, "buffer") or not 0 < len(buffer) == piece.nbytes:
+            if not PyObject_CheckBuffer(buffer) or not 0 < <uint64_t>len(buffer) == piece.nbytes:
                 malformed("its pieces do not match its buffers")
             storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
             return storage.clone() if storage.data_ptr() % itemsize else storage, piece.nbytes, None

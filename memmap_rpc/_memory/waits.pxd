@@ -26,8 +26,17 @@ cdef extern from * nogil:
     void full_fence "mm_fence"()
 
 
+cdef extern from "<poll.h>" nogil:
+    struct pollfd:
+        int fd
+        short events, revents
+    enum: POLLIN, POLLRDHUP
+    int poll(pollfd* fds, int count, int milliseconds)
+
+
 ctypedef bint (*Condition)(void* context) noexcept nogil
 
+cdef bint is_readable(int fd) noexcept nogil
 cdef double now() noexcept nogil
 cdef void futex_wait(uint32_t* word, uint32_t seen, double deadline) noexcept nogil
 cdef void futex_wake(uint32_t* word) noexcept nogil

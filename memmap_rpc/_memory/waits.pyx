@@ -37,6 +37,11 @@ cdef int MAX_REST = 256
 cdef double LONGEST_SLEEP = 86_400
 
 
+cdef bint is_readable(int fd) noexcept nogil:
+    cdef pollfd watched = pollfd(fd, POLLIN, 0)
+    return poll(&watched, 1, 0) != 0
+
+
 cdef double now() noexcept nogil:
     """The clock of `time.monotonic`."""
     cdef timespec time

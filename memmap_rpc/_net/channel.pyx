@@ -2,6 +2,8 @@
 
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
+from memmap_rpc._memory.waits cimport is_readable
+
 VERSION = 2
 
 
@@ -36,6 +38,14 @@ cdef class Channel:
 
     cdef pump(self):
         """Take note of the news. Read the messages afterwards, since no second call may come."""
+
+    cdef bint may_have_news(self) noexcept nogil:
+        if self.is_far:
+            return is_readable(self.news_fd)
+        return self.incoming is not None and self.incoming.has_record()
+
+    cdef look(self):
+        """Take in what has made `news_fd` readable."""
 
     cdef bint has_record(self) noexcept:
         return False

@@ -19,18 +19,12 @@ from memmap_rpc.errors import MemmapRpcError, PeerError
 
 from memmap_rpc._codec.buffers cimport Writer, free_writer, malformed, write
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable, fail
-from memmap_rpc._memory.waits cimport futex_wake, load64, now, store64
+from memmap_rpc._memory.waits cimport (
+    POLLIN, POLLRDHUP, futex_wake, load64, now, poll, pollfd, store64,
+)
 from memmap_rpc._net cimport packets, ring
 from memmap_rpc._net.handles cimport Handle
 from memmap_rpc._net.packets cimport MAX_FDS, receive_packet, send_packet
-
-
-cdef extern from "<poll.h>" nogil:
-    struct pollfd:
-        int fd
-        short events, revents
-    enum: POLLIN, POLLRDHUP
-    int poll(pollfd* fds, int count, int milliseconds)
 
 
 cdef extern from "<sys/socket.h>" nogil:

@@ -2,38 +2,38 @@
 
 A message's first frame is | Header | note | body |. Each large tensor follows as a frame of its
 own, which ZeroMQ sends from the tensor's memory and which becomes the tensor on arrival.
+
+The exception is a tensor too large for malloc to recycle. ZeroMQ would read it into new pages, and
+faulting those in takes longer than the transfer. So it goes ahead of its message in pieces, which
+the receiver copies into huge pages, and its own frame is empty. The GIL is the only lock.
 """
 
 import collections
-import contextlib
-import threading
 import time
 
-from libc.math cimport INFINITY
+from libc.errno cimport EAGAIN
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
-
-import zmq
+from libc.string cimport memcpy
 
 from memmap_rpc.errors import PeerError
 
-from memmap_rpc._codec.buffers cimport Reader, read, skip
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
+from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
+from memmap_rpc._net cimport libzmq
 from memmap_rpc._net.channel cimport Channel
+from memmap_rpc._net.libzmq cimport Assembly, Frame, Loan
 
 # The first byte of a message. One without any only shows the sender whether the way is open.
-MESSAGE, REFUSAL, HELLO, CHALLENGE, PROOF = b"M", b"R", b"H", b"C", b"P"
+MESSAGE, REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = b"M", b"R", b"H", b"C", b"P", b"W"
 
 cdef double RETRY_SECONDS = 0.001
-# These are compiled, and so run a signal's handler only after they have done their work.
-cdef object send_frame = zmq.backend.Socket.send, receive_frame = zmq.backend.Socket.recv
-cdef object get_option = zmq.backend.Socket.get
-cdef object EVENTS = zmq.EVENTS, LAST = int(zmq.DONTWAIT), MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
-cdef int READABLE = zmq.POLLIN
+cdef size_t MAX_OTHER_BYTES = 4096
+cdef Py_ssize_t MAX_WHOLE_BYTES = 24 << 20, PIECE_BYTES = 1 << 20
 
 
-cdef struct Header:
+cdef struct Header:  # For a piece, `kind` is whether it is the first, and `id` the whole's size.
     char tag
     uint8_t kind
     uint32_t note_bytes
@@ -41,155 +41,226 @@ cdef struct Header:
 
 
 cdef class Socket:
-    """A ZeroMQ socket that any thread may use. The pool's threads read it.
+    """A ZeroMQ socket that any thread may use.
 
-    `on_frames` gets each message, one at a time and in order. It returns None, or something to call
-    once the socket is free again.
+    The messages of open connections go straight to those. Any others go to `on_other(route, text)`,
+    in a thread of the pool, one at a time and in order. Only a ROUTER has routes other than b"".
     """
 
-    cdef readonly object socket
-    cdef object pool, on_frames, lock, key
+    cdef object socket, pool, on_other, key, others
+    cdef void* handle
+    cdef int fd
+    cdef bint is_router, is_muted, is_handling
+    cdef readonly dict connections  # The open ones, by route.
     cdef readonly bint is_closed
 
-    def __init__(self, socket, pool, on_frames):
-        self.socket, self.pool, self.on_frames = socket, pool, on_frames
-        self.lock = threading.RLock()
+    def __init__(self, socket, pool, on_other, bint is_router=False):
+        self.socket, self.pool, self.on_other, self.is_router = socket, pool, on_other, is_router
+        self.handle, self.fd = <void*><size_t>socket.underlying, socket.FD
+        self.connections, self.others = {}, collections.deque()
 
     def start(self):
-        self.key = self.pool.watch(self.socket.FD, self.read)
+        self.key = self.pool.watch(self.fd, self.read)
         self.pool.submit(self.read)
 
+    cdef void mute(self, bint is_muted) noexcept:
+        """While a thread spins on the descriptor, the pool need not wake another."""
+        if is_muted != self.is_muted and not self.is_closed:
+            self.is_muted = is_muted
+            self.pool.mute(self.key, self.fd, is_muted)
+
     def read(self):
-        cdef list frames, callbacks = []
-        with self.lock:
-            while not self.is_closed and <int>get_option(self.socket, EVENTS) & READABLE:
-                frames = [receive_frame(self.socket, LAST, False)]
-                while frames[-1].more:
-                    frames.append(receive_frame(self.socket, LAST, False))
-                callback = self.on_frames(frames)
-                if callback is not None and callback not in callbacks:
-                    callbacks.append(callback)
-        for callback in callbacks:
+        for callback in self.collect():
             callback()
 
-    cpdef bint send(self, list frames, Message message=None) except -1:
-        """Returns False if there is no room. Raises ConnectionError if the other end is gone."""
-        cdef Py_ssize_t index
-        cdef bint may_have_news = True
-        interruption = None
-        with self.lock:
-            if self.is_closed:
-                raise ConnectionError
+    cdef list collect(self):
+        """Take all that has arrived, and return whom to tell."""
+        cdef list callbacks = []
+        cdef FarConnection connection
+        cdef Frame first, last
+        cdef bytes route = b""
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            while not self.is_closed and libzmq.is_readable(self.handle):
+                if self.is_router:
+                    first = libzmq.receive(self.handle)
+                    route = first.data[: first.size]
+                first = last = libzmq.receive(self.handle)
+                attached = []
+                while last.has_more:
+                    attached.append(last := libzmq.receive(self.handle))
+                connection = self.connections.get(route)
+                if connection is not None and first.size and first.data[0] in b"MA":
+                    connection.receive(first, attached)
+                    callback = connection.on_news
+                elif first.size:
+                    self.others.append((route, first.data[: min(first.size, MAX_OTHER_BYTES)]))
+                    callback = self.handle_others_soon
+                else:
+                    continue
+                if callback is not None and callback not in callbacks:
+                    callbacks.append(callback)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+        return callbacks
+
+    def handle_others_soon(self):
+        self.pool.submit(self.handle_others)
+
+    def handle_others(self):
+        if not self.is_handling:
+            self.is_handling = True
             try:
-                for index in range(len(frames)):
-                    try:
-                        send_frame(
-                            self.socket, frames[index], MORE if index + 1 < len(frames) else LAST
-                        )
-                    except zmq.Again:
-                        return False
-                    except zmq.ZMQError:
-                        raise ConnectionError from None
-                    except BaseException as error:  # Half a message would spoil the next one.
-                        interruption = error
-                if message is not None:
-                    message.is_sent = True
-                may_have_news = <int>get_option(self.socket, EVENTS) & READABLE
+                while self.others:
+                    self.on_other(*self.others.popleft())
             finally:
-                if may_have_news:  # Any use of the socket takes the news off its descriptor.
-                    self.pool.submit(self.read)
-        if interruption is not None:
-            raise interruption
-        return True
+                self.is_handling = False
+
+    cdef bint send(self, bytes route, bytes first, list buffers, Loan loan) except -1:
+        """Returns False if there is no room. Raises ConnectionError if the other end is gone."""
+        cdef int error = -1 if self.is_closed else 0
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            if self.is_router and not error:
+                error = libzmq.send(self.handle, route, len(route), True)
+            if not error:
+                error = libzmq.send(self.handle, first, len(first), bool(buffers))
+            if buffers and not error:
+                libzmq.send_lent(self.handle, buffers, loan)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+        if not self.is_closed and libzmq.is_readable(self.handle):
+            self.pool.submit(self.read)
+        if error and error != EAGAIN:
+            raise ConnectionError
+        return not error
 
     def close(self, double linger=0):
         """What has been sent may take up to `linger` seconds more to leave."""
-        with self.lock:
-            if not self.is_closed:
-                self.is_closed = True
-                self.pool.forget(self.key)
-                self.socket.close(int(1000 * linger))
+        if not self.is_closed:
+            self.is_closed = True
+            self.pool.forget(self.key)
+            self.socket.close(int(1000 * linger))
 
     def leave_to_parent(self):
-        self.is_closed, self.lock = True, threading.RLock()
+        self.is_closed = True
 
 
 cdef class FarConnection(Channel):
-    """`route` has the frames that tell the socket which of its connections this is."""
+    """`route` tells the socket which of its connections this is."""
 
     cdef Socket socket
-    cdef list route
+    cdef bytes route
     cdef object arrived, on_close
     cdef readonly object on_news
-    cdef readonly bint is_open  # The other end has shown that it has the key.
-    cdef bint is_cut
+    cdef readonly bint is_open  # Both ends have shown that they have the key.
+    cdef bint is_cut, is_sending_pieces
+    cdef list assemblies  # The tensors whose pieces have come for the next message.
 
-    def __init__(self, Socket socket, list route, on_close):
+    def __init__(self, Socket socket, bytes route, on_close):
         self.socket, self.route, self.on_close = socket, route, on_close
-        self.arrived, self.is_far = collections.deque(), True
+        self.arrived, self.is_far, self.news_fd = collections.deque(), True, socket.fd
+        self.assemblies = []
 
     def watch(self, pool, callback):
         self.on_news = callback
         pool.submit(callback)
 
     def open(self, bytes label=None):
-        self.is_open, self.label = True, label
+        self.is_open, self.label, self.socket.connections[self.route] = True, label, self
 
     def say(self, bytes text):
         """Send something that is no message, unless there is no room."""
         try:
-            self.socket.send([*self.route, text])
+            self.socket.send(self.route, text, [], None)
         except ConnectionError:
-            self.has_hung_up = True
+            self.hang_up()
+
+    def hang_up(self, str refusal=None):
+        """Note that nothing more will come."""
+        self.has_hung_up, self.refusal = True, self.refusal or refusal or None
+        self.socket.pool.submit(self.on_news or bool)
 
     cdef put(self, Message message, double deadline):
         cdef Header header = Header(c"M", message.kind, len(message.note), message.id)
-        cdef list frames = [*self.route, (<char*>&header)[: sizeof(header)] + message.note]
-        frames[-1] += message.body
-        frames += [zmq.Frame(data, copy=False, track=True) for data in message.carried]
-        trackers = [frame.tracker for frame in frames[len(self.route) + 1 :]]
-        while not self.try_send(frames, message):
-            if now() >= deadline:
-                raise TimeoutError
-            time.sleep(RETRY_SECONDS)
-        frames.clear()
-        for tracker in trackers:  # Until a tensor has left, a change to it would go along.
-            with contextlib.suppress(zmq.NotDone):
-                tracker.wait(-1 if deadline == INFINITY else max(deadline - now(), 0))
+        cdef bytes first = (<char*>&header)[: sizeof(header)] + message.note + message.body
+        cdef Loan loan = Loan() if message.carried else None
+        cdef list whole = [], large = []
+        for data in message.carried:
+            whole.append(data if len(data) <= MAX_WHOLE_BYTES else None)
+            if whole[-1] is None:
+                large.append(data)
+        while self.is_sending_pieces:
+            _pause(deadline)
+        self.is_sending_pieces = bool(large)
+        try:
+            for data in large:
+                for start in range(0, len(data), PIECE_BYTES):
+                    header = Header(c"A", start == 0 and data is large[0], 0, len(data))
+                    piece = [data[start : start + PIECE_BYTES]]
+                    while not self.try_send((<char*>&header)[: sizeof(header)], piece, loan):
+                        _pause(deadline)
+            while (self.is_sending_pieces and not large) or not self.try_send(first, whole, loan):
+                _pause(deadline)
+            message.is_sent = True
+        finally:
+            if large:
+                self.is_sending_pieces = False
+            if loan is not None:  # Until a tensor has left, a change to it would go along.
+                loan.await_return(deadline if message.is_sent else 0)
 
-    cdef bint try_send(self, list frames, Message message) except -1:
+    cdef bint try_send(self, bytes first, list buffers, Loan loan) except -1:
         if self.refusal:
             raise PeerError(self.refusal)
         if self.has_hung_up or self.is_closed():
             raise self.ending()
         try:
-            return self.is_open and self.socket.send(frames, message)
+            return self.is_open and self.socket.send(self.route, first, buffers, loan)
         except ConnectionError:
             raise self.ending() from None
 
-    def receive(self, bytes first, list attached):
-        """Take a message from an end that has the key. Returns whom to tell."""
-        cdef Reader reader = Reader(first, len(first))
+    cdef receive(self, Frame first, list attached):
+        cdef Delivery delivery = Delivery.__new__(Delivery)
         cdef Header header
-        cdef Delivery delivery
-        if first.startswith(REFUSAL):
-            return self.hang_up(first[1:].decode(errors="replace"))
-        if first:
-            read(&reader, &header, sizeof(header))
-            delivery = Delivery.__new__(Delivery)
-            delivery.kind, delivery.id, delivery.handles = header.kind, header.id, attached
-            delivery.note = skip(&reader, header.note_bytes)[: header.note_bytes]
-            delivery.body = reader.data[: reader.left]
-            self.arrived.append(delivery)
-        return self.on_news
+        if first.size >= sizeof(Header):
+            memcpy(&header, first.data, sizeof(Header))
+        if first.size < sizeof(Header) or first.size - sizeof(Header) < header.note_bytes:
+            return self.hang_up("Refused a malformed message: it is shorter than it says.")
+        if header.tag == c"A":
+            return self.assemble(&header, attached)
+        if self.assemblies:  # Those of a message that was given up are dropped here too.
+            attached = [each if len(each) else self.assemblies.pop(0) for each in attached]
+            self.assemblies = []
+        cdef size_t body_start = sizeof(Header) + header.note_bytes
+        delivery.kind, delivery.id, delivery.handles = header.kind, header.id, attached
+        delivery.note = first.data[sizeof(Header) : body_start]
+        delivery.body = first.data[body_start : first.size]
+        self.arrived.append(delivery)
 
-    def hang_up(self, str refusal=None):
-        """Note that nothing more will come. Returns whom to tell."""
-        self.has_hung_up, self.refusal = True, self.refusal or refusal or None
-        return self.on_news
+    cdef assemble(self, Header* header, list attached):
+        if header.kind:
+            self.assemblies = []
+        try:
+            if not self.assemblies or (<Assembly>self.assemblies[-1]).is_complete():
+                self.assemblies.append(Assembly(header.id))
+            (<Assembly>self.assemblies[-1]).add(attached[0])
+        except (MemoryError, IndexError, ValueError) as error:
+            self.hang_up(f"Cannot receive a tensor of {header.id} bytes: {error!r}.")
+
+    cdef look(self):
+        self.socket.read()
 
     cdef bint has_record(self) noexcept:
         return len(self.arrived) > 0
+
+    cdef bint arm(self) noexcept:
+        self.socket.mute(False)
+        return self.has_record()
+
+    cdef void disarm(self) noexcept:
+        self.socket.mute(True)
 
     cdef Delivery take(self):
         return self.arrived.popleft() if self.arrived and not self.is_closed() else None
@@ -204,5 +275,14 @@ cdef class FarConnection(Channel):
     cpdef close(self):
         if not self.is_cut:
             self.is_cut, self.on_news = True, None
+            self.socket.mute(False)
+            self.socket.connections.pop(self.route, None)
             self.arrived.clear()
+            self.assemblies = []
             self.on_close()
+
+
+cdef _pause(double deadline):
+    if now() >= deadline:
+        raise TimeoutError
+    time.sleep(RETRY_SECONDS)

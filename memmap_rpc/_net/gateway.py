@@ -5,6 +5,7 @@ Both ends of a connection show that they have the group's key before either read
     caller  HELLO      the version, a nonce, the address that it wants, and its own label
     callee  CHALLENGE  a nonce, and a signature of all so far
     caller  PROOF      another signature of the same
+    callee  WELCOME
 
 ZeroMQ's own CURVE would do that too, but it also encrypts, and so copies every tensor.
 A connection is never made again by itself, since a call might then be lost unnoticed.
@@ -23,11 +24,9 @@ from typing import Any
 import zmq
 
 from memmap_rpc._net.channel import VERSION, CutOffError, other_version
-from memmap_rpc._net.far import CHALLENGE, HELLO, PROOF, REFUSAL, FarConnection, Socket
+from memmap_rpc._net.far import CHALLENGE, HELLO, PROOF, REFUSAL, WELCOME, FarConnection, Socket
 from memmap_rpc._util import timer
 from memmap_rpc.errors import PeerError
-
-_Callback = Callable[[], object]
 
 NO_KEY = "The two workers do not have the same key. Give all of them the same MEMMAP_RPC_KEY."
 _NONCE_BYTES = 16
@@ -60,7 +59,7 @@ class Gateway:
 
     def start(self, pool: Any, address: str, on_caller: Callable[[FarConnection], object]) -> None:
         self._pool, self._address, self._on_caller = pool, address.encode(), on_caller
-        self._door = Socket(self._router, pool, self._on_request)
+        self._door = Socket(self._router, pool, self._on_caller_says, is_router=True)
         self._sockets.add(self._door)
         self._door.start()
 
@@ -68,21 +67,25 @@ class Gateway:
         """This does not wait. If the callee cannot be reached, the connection hangs up."""
         hello = b"%b%c%b%b %b" % (HELLO, VERSION, _nonce(), address.encode(), label)
 
-        def on_reply(frames: list[zmq.Frame]) -> _Callback | None:
-            first = frames[0].bytes
-            if connection.is_open or first[:1] in (b"", REFUSAL):
-                return _received(connection, first, frames[1:])
-            said = hello + first[: 1 + _NONCE_BYTES]
-            if not hmac.compare_digest(first[1 + _NONCE_BYTES :], self._sign(CHALLENGE, said)):
-                return connection.hang_up(NO_KEY)
-            connection.say(PROOF + self._sign(PROOF, said))
-            connection.open()
-            return None
+        is_proven = False
 
-        def on_end() -> None:
+        def on_callee_says(_: bytes, text: bytes) -> None:
+            nonlocal is_proven
+            said = hello + text[: 1 + _NONCE_BYTES]
+            if text.startswith(REFUSAL):
+                connection.hang_up(text[1:].decode(errors="replace"))
+            elif is_proven and text == WELCOME:
+                connection.open()
+            elif hmac.compare_digest(text[1 + _NONCE_BYTES :], self._sign(CHALLENGE, said)):
+                is_proven = True
+                connection.say(PROOF + self._sign(PROOF, said))
+            else:
+                connection.hang_up(NO_KEY)
+
+        def on_end(*_: bytes) -> None:
             dealer.read()
-            if tell := connection.hang_up():
-                tell()
+            dealer.handle_others()
+            connection.hang_up()
 
         def close() -> None:
             for each in (dealer, monitor):
@@ -97,9 +100,9 @@ class Gateway:
             if self._door.is_closed:
                 raise CutOffError("This process has shut down.") from None
             raise OSError(error.errno, error.strerror) from None
-        dealer = Socket(socket, self._pool, on_reply)
-        monitor = Socket(events, self._pool, lambda _: on_end)
-        connection = FarConnection(dealer, [], close)
+        dealer = Socket(socket, self._pool, on_callee_says)
+        monitor = Socket(events, self._pool, on_end)
+        connection = FarConnection(dealer, b"", close)
         self._sockets |= {dealer, monitor}
         connection.say(hello)
         dealer.start()
@@ -131,24 +134,23 @@ class Gateway:
     def _sign(self, role: bytes, text: bytes) -> bytes:
         return hmac.digest(self._key, role + text, "sha256")
 
-    def _on_request(self, frames: list[zmq.Frame]) -> _Callback | None:
-        route, first = frames[0].bytes, frames[1].bytes
+    def _on_caller_says(self, route: bytes, text: bytes) -> None:
         if (caller := self._callers.get(route)) is None:
-            if first.startswith(HELLO):
-                self._greet(route, first)
-            return None
-        if caller.is_open:
-            return _received(caller, first, frames[2:])
+            if text.startswith(HELLO):
+                self._greet(route, text)
+            return
         proof, label = self._proofs.pop(route, (b"", b""))
-        if not (proof and hmac.compare_digest(first, proof)):
+        if caller.is_open:
+            caller.hang_up()
+        elif proof and hmac.compare_digest(text, proof):
+            caller.open(label)
+            self._on_caller(caller)
+            caller.say(WELCOME)
+        else:
             caller.refuse(PeerError(NO_KEY))
-            return None
-        caller.open(label)
-        self._on_caller(caller)
-        return None
 
     def _greet(self, route: bytes, hello: bytes) -> None:
-        caller = FarConnection(self._door, [route], functools.partial(self._forget, route))
+        caller = FarConnection(self._door, route, functools.partial(self._forget, route))
         wanted, _, label = hello[2 + _NONCE_BYTES :].partition(b" ")
         if hello[1:2] != bytes([VERSION]):
             caller.refuse(PeerError(other_version(int.from_bytes(hello[1:2], "little"))))
@@ -168,16 +170,9 @@ class Gateway:
     def _sweep(self) -> bool:
         for caller in list(self._callers.values()):
             caller.say(b"")
-            if caller.has_hung_up:
-                self._pool.submit(caller.on_news or caller.close)
+            if caller.has_hung_up and not caller.is_open:
+                caller.close()
         return bool(self._callers) and not self._door.is_closed
-
-
-def _received(connection: FarConnection, first: bytes, rest: list[zmq.Frame]) -> _Callback | None:
-    try:
-        return connection.receive(first, rest)
-    except PeerError as error:
-        return connection.hang_up(str(error))
 
 
 def _nonce() -> bytes:

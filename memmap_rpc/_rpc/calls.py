@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from memmap_rpc._codec import encode, pack
 from memmap_rpc._memory import totals
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.workers import WorkerInfo
-from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, tracing
+from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, kinds, tracing
 from memmap_rpc._util import checks
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def rpc_sync(
 
     `timeout` is in seconds. The default is the group's, and 0 sets no limit.
     """
-    return send(Peer.call, to, func, args, kwargs, timeout)
+    return send(kinds.CALL, to, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -44,7 +43,7 @@ def rpc_async(
     timeout: float = UNSET_TIMEOUT,
 ) -> Future:
     """Start such a call, and return a torch Future, which can also be awaited."""
-    return send(Peer.submit, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+    return send(kinds.ASYNC_CALL, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
 
 
 def remote(
@@ -55,12 +54,10 @@ def remote(
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
     """Start such a call, and return an RRef to its result, which stays with the callee."""
-    return send(Peer.remote, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+    return send(kinds.REMOTE, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
 
 
-def send(
-    way: Callable[..., Any], to: Any, func: Any, args: _Args, kwargs: _Kwargs, timeout: float
-) -> Any:
+def send(kind: int, to: Any, func: Any, args: _Args, kwargs: _Kwargs, timeout: float) -> Any:
     """`to` may also be a Peer, which is one incarnation of a worker."""
     if type(to) is not Peer:
         group = state.group or state.joined_group()
@@ -70,13 +67,12 @@ def send(
         raise TypeError(f"function should be callable, and {func!r} is not.")
     if args is not None and type(args) is not tuple:
         args = _as_tuple(args)
-    host, call = to.runtime.host, (func, args or (), kwargs or {})
-    timeout = host.timeout if timeout == UNSET_TIMEOUT else seconds(timeout)
+    call = func, args or (), kwargs or {}
+    timeout = to.runtime.host.timeout if timeout == UNSET_TIMEOUT else seconds(timeout)
+    if (context := _current_context()) is None:
+        return to.invoke(kind, call, timeout)
     totals.direct_calls += 1
-    if (context := _current_context()) is not None:
-        return way(to, *tracing.pack_call(context, to, call, timeout), timeout)
-    encoded = encode(call, host.dialect)
-    return way(to, pack(encoded, to.for_arguments), encoded.refs, timeout)
+    return to.dispatch(kind, *tracing.pack_call(context, to, call, timeout), timeout)
 
 
 def _as_tuple(args: Any) -> tuple[Any, ...]:

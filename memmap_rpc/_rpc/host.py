@@ -12,7 +12,7 @@ import torch
 from memmap_rpc._codec import Dialect
 from memmap_rpc._rpc.futures import Future
 from memmap_rpc._rpc.remote_module import RemoteModule, reduce_remote_module
-from memmap_rpc._rpc.rrefs import RRef, new_rref
+from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc._runtime import CallFuture, Host, Runtime, autograd
 from memmap_rpc.errors import MemmapRpcError
@@ -51,7 +51,7 @@ DIALECT = Dialect(
 
 
 class OwnHost(Host):
-    ref_class = staticmethod(new_rref)
+    ref_class = RRef
     future_class = Future
     dialect = DIALECT
 

@@ -12,7 +12,7 @@ import torch
 from memmap_rpc._rpc import calls
 from memmap_rpc._rpc.autograd import found
 from memmap_rpc._rpc.rrefs import RRef
-from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd
+from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, kinds
 
 _stepping = threading.Lock()  # Several optimizers may have the same parameters.
 
@@ -42,7 +42,7 @@ def _run_in_each(func: Any, jobs: list[tuple[Peer, tuple[Any, ...]]]) -> list[An
     outer = autograd.current.set(None)
     try:
         futures = [
-            calls.send(Peer.submit, owner, func, args, None, UNSET_TIMEOUT)
+            calls.send(kinds.ASYNC_CALL, owner, func, args, None, UNSET_TIMEOUT)
             for owner, args in jobs
             if owner is not owner.runtime.itself
         ]

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from memmap_rpc._rpc import calls
 from memmap_rpc._rpc.rrefs import RRef
-from memmap_rpc._runtime import UNSET_TIMEOUT, Peer
+from memmap_rpc._runtime import UNSET_TIMEOUT, kinds
 
 
 class RemoteModule(nn.Module):
@@ -41,11 +41,11 @@ class RemoteModule(nn.Module):
         return module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward_by(Peer.call, args, kwargs)
+        return self._forward_by(kinds.CALL, args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Any:
         """A future of the result."""
-        return self._forward_by(Peer.submit, args, kwargs)
+        return self._forward_by(kinds.ASYNC_CALL, args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """RRefs to the module's parameters, as DistributedOptimizer takes them."""
@@ -75,10 +75,10 @@ class RemoteModule(nn.Module):
         self.on: str | int = int(rank) if rank != worker and rank.isdecimal() else worker
         self.device = str(torch.device(device or "cpu"))
 
-    def _forward_by(self, way: Any, args: Any, kwargs: Any) -> Any:
+    def _forward_by(self, kind: int, args: Any, kwargs: Any) -> Any:
         rref = self.module_rref
         return calls.send(
-            way, rref._owner, _forward, (rref, self.device, args, kwargs), None, UNSET_TIMEOUT
+            kind, rref._owner, _forward, (rref, self.device, args, kwargs), None, UNSET_TIMEOUT
         )
 
 

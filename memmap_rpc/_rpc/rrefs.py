@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -17,9 +17,7 @@ from memmap_rpc._runtime import (
     Failure,
     Later,
     Owned,
-    Peer,
     Ref,
-    Token,
     async_target,
     autograd,
     kinds,
@@ -44,23 +42,23 @@ class RRef(Ref, Generic[T]):
             raise MemmapRpcError(
                 "Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?"
             )
-        owned = Owned(next(state.group.runtime.ids), value)
-        super().__init__(state.group.runtime.itself, owned.id, None, owned)
+        self._owner, self._id = state.group.runtime.itself, next(state.group.runtime.ids)
+        self._owned = Owned(self._id, value)
 
     def owner(self) -> WorkerInfo:
         return calls.get_worker_info(self._owner.name)
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """A proxy on which `proxy.method(...)` runs the value's method in its owner."""
-        return _Proxy(self, Peer.call, timeout)
+        return _Proxy(self, kinds.CALL, timeout)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """The same, but each call returns a future."""
-        return _Proxy(self, Peer.submit, timeout)
+        return _Proxy(self, kinds.ASYNC_CALL, timeout)
 
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """The same, but each call returns an RRef."""
-        return _Proxy(self, Peer.remote, timeout)
+        return _Proxy(self, kinds.REMOTE, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Run a backward pass from the value, a scalar. Without a context, only its owner can."""
@@ -69,7 +67,7 @@ class RRef(Ref, Generic[T]):
                 raise MemmapRpcError("User RRefs require 'dist_autograd_ctx_id' to be specified.")
             args = self, dist_autograd_ctx_id, retain_graph
             with contexts.entered(dist_autograd_ctx_id):
-                calls.send(Peer.call, self._owner, RRef.backward, args, None, UNSET_TIMEOUT)
+                calls.send(kinds.CALL, self._owner, RRef.backward, args, None, UNSET_TIMEOUT)
         elif not isinstance(value := self.local_value(), torch.Tensor):
             raise MemmapRpcError("RRef should contain a tensor for .backward().")
         elif dist_autograd_ctx_id == -1:
@@ -88,7 +86,7 @@ class RRef(Ref, Generic[T]):
         if (context := autograd.current.get()) is None:
             future = self._owner.fetch_later(self, timeout)
         else:
-            future = self._fetch_traced(Peer.submit, context, timeout)
+            future = self._fetch_traced(kinds.ASYNC_CALL, context, timeout)
         return (yield from future.__await__())  # type: ignore[no-any-return]
 
     def _fetch(self, timeout: float) -> Any:
@@ -96,18 +94,12 @@ class RRef(Ref, Generic[T]):
             timeout = calls.seconds(timeout)
         if (context := autograd.current.get()) is None:
             return self._owner.fetch(self, timeout)
-        return self._fetch_traced(Peer.call, context, calls.seconds(timeout))
+        return self._fetch_traced(kinds.CALL, context, calls.seconds(timeout))
 
-    def _fetch_traced(self, way: Any, context: autograd.Context, timeout: float) -> Any:
+    def _fetch_traced(self, kind: int, context: autograd.Context, timeout: float) -> Any:
         message, refs = tracing.pack_call(context, self._owner, (_value_of, (self,), {}), timeout)
         message.kind = kinds.SERVICE  # Like any fetch, it must not queue behind calls.
-        return way(self._owner, message, refs, timeout)
-
-
-def new_rref(owner: Peer, ref_id: int, token: Token | None, owned: Owned | None) -> RRef[Any]:
-    rref: RRef[Any] = object.__new__(RRef)
-    rref._owner, rref._id, rref._token, rref._owned = owner, ref_id, token, owned
-    return rref
+        return self._owner.dispatch(kind, message, refs, timeout)
 
 
 def _value_of(rref: Any) -> Any:
@@ -116,22 +108,22 @@ def _value_of(rref: Any) -> Any:
 
 
 class _Proxy:
-    __slots__ = ("_rref", "_timeout", "_way")
+    __slots__ = ("_kind", "_rref", "_timeout")
 
-    def __init__(self, rref: RRef[Any], way: Callable[..., Any], timeout: float) -> None:
-        self._rref, self._way, self._timeout = rref, way, timeout
+    def __init__(self, rref: RRef[Any], kind: int, timeout: float) -> None:
+        self._rref, self._kind, self._timeout = rref, kind, timeout
 
     def __getattr__(self, name: str) -> Any:
-        return functools.partial(_call_method, self._rref, self._way, self._timeout, name)
+        return functools.partial(_call_method, self._rref, self._kind, self._timeout, name)
 
 
 def _call_method(
-    rref: RRef[Any], way: Any, timeout: float, name: str, /, *args: Any, **kwargs: Any
+    rref: RRef[Any], kind: int, timeout: float, name: str, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if way is Peer.remote and name not in rref._known:  # As in torch, a misspelling raises here.
+    if kind == kinds.REMOTE and name not in rref._known:  # As in torch, a misspelling raises here.
         rref._owner.serve(_missing, (rref, name), calls.seconds(timeout)).wait()
         rref._known |= {name}
-    return calls.send(way, rref._owner, _local_invoke, (rref, name, args, kwargs), None, timeout)
+    return calls.send(kind, rref._owner, _local_invoke, (rref, name, args, kwargs), None, timeout)
 
 
 def _local_invoke(rref: RRef[Any], name: str, args: Any, kwargs: Any) -> Any | Later:

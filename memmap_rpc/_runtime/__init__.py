@@ -3,7 +3,7 @@
 from memmap_rpc._runtime import autograd, kinds, tracing
 from memmap_rpc._runtime.client import Token
 from memmap_rpc._runtime.diagnostics import note_kept
-from memmap_rpc._runtime.execution import Later, async_execution, async_target, execute, later
+from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
 from memmap_rpc._runtime.failures import Failure, as_stock, gone, timed_out
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
 from memmap_rpc._runtime.host import Host
@@ -12,6 +12,7 @@ from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
 from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
+from memmap_rpc._runtime.server import execute
 from memmap_rpc._runtime.settings import Settings, choice, choose_as_run_says
 
 __all__ = [

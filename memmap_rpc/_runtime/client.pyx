@@ -39,16 +39,6 @@ cdef class Call:
     call is not `observed`, in a thread that waits for it.
     """
 
-    cdef Client client
-    cdef uint64_t id
-    cdef readonly double deadline
-    cdef uint32_t done
-    cdef int waiters, sleepers
-    cdef object callback
-    cdef readonly object outcome
-    cdef public bint observed
-    cdef bint is_service
-
     @property
     def is_done(self):
         return self.done != 0
@@ -82,7 +72,7 @@ cdef class Call:
         store32(&self.done, 1)
         if self.sleepers:
             futex_wake(&self.done)
-        if self is self.client.leader:
+        if self is self.client.leader and self.client.led is not None:
             full_fence()
             if exchange32(&self.client.led.control.reader, ring.AWAKE) == ring.FUTEX:
                 futex_wake(&self.client.led.control.reader)
@@ -98,9 +88,6 @@ cdef class Call:
 cdef class Token:
     """This process's hold on a ref. When it dies, the next request tells the ref's owner."""
 
-    cdef Client owner
-    cdef object ref, number
-
     def __cinit__(self, Client owner, ref, number):
         self.owner, self.ref, self.number = owner, ref, number
         owner.held.add(number)
@@ -113,13 +100,13 @@ cdef class Token:
 
 
 cdef struct Awaited:
-    void* ring
+    void* channel
     uint32_t* done
 
 
 cdef bint _has_news(void* context) noexcept nogil:
     cdef Awaited* awaited = <Awaited*>context
-    return (<Ring>awaited.ring).has_record() or load32(awaited.done)
+    return (<Channel>awaited.channel).may_have_news() or load32(awaited.done)
 
 
 cdef inline double _wake_by(double deadline) noexcept nogil:
@@ -130,24 +117,8 @@ cdef inline double _wake_by(double deadline) noexcept nogil:
 cdef class Client:
     """The calls to one worker. Safe to use from any thread.
 
-    A subclass makes the connections and does all that is rare: see `Peer`.
+    A subclass makes the connections and does all that is rare: see `Caller` and `Peer`.
     """
-
-    cdef LeaderFollowers pool
-    cdef Lane callbacks
-    cdef Channel connection
-    cdef object key
-    cdef dict pending  # By id. None stands for a call that was given up, but not yet answered.
-    cdef Call leader
-    cdef Ring led  # The ring that the leader waits on.
-    cdef Spinner spinner
-    cdef int senders
-    cdef uint32_t quiet_posts
-    cdef readonly set held  # Tokens stay here until the owner has been told of their end.
-    cdef readonly list dropped
-    cdef readonly dict unopened  # The notes of replies, by id, until their refs are registered.
-    cdef public bint will_flush, is_used
-    cdef public double next_check
 
     def __init__(self, LeaderFollowers pool, Lane callbacks):
         self.pool, self.callbacks, self.spinner = pool, callbacks, Spinner()
@@ -167,14 +138,14 @@ cdef class Client:
 
     # Sending.
 
-    def post(self, Message message, items, double deadline, bint is_quiet=False):
+    cpdef post(self, Message message, items, double deadline, bint is_quiet=False):
         """Send a request that has no reply."""
         connection = self.send(message, items, deadline, None)
         self.quiet_posts += is_quiet
         if not is_quiet or self.quiet_posts % MAX_QUIET == 0:
             connection.wake()
 
-    def start(self, Message message, items, double deadline, callback=None):
+    cpdef Call start(self, Message message, items, double deadline, callback=None):
         """Send a request, and return its Call."""
         cdef Call call = self.new_call(message, deadline)
         call.callback = callback
@@ -185,7 +156,7 @@ cdef class Client:
             self.drain()  # Quiet replies wait for this.
         return call
 
-    def request(self, Message message, items, double deadline, Call after=None):
+    cdef request(self, Message message, items, double deadline, Call after):
         """Send a request, wait, and return the outcome.
 
         `after` is a call that must end before this one can. Until it has, the callee is left alone.
@@ -246,12 +217,14 @@ cdef class Client:
     # Receiving.
 
     cdef wait(self, Call call):
-        cdef bint may_spin = True
+        cdef bint may_spin = True, spins
         while not call.done:
             if self.connection is None or self.connection.is_closed():  # As in a forked child.
                 self.abort(call, None)
-            elif self.leader is None and self.connection.incoming is not None:
-                self.lead(call, may_spin and not a_thread_spins and not self.spinner.is_resting())
+            elif self.leader is None and (may_spin or not self.connection.is_far):
+                spins = may_spin and not a_thread_spins and not self.spinner.is_resting()
+                if spins or not self.connection.is_far:
+                    self.lead(call, spins)
                 may_spin = False
             else:
                 call.sleepers += 1
@@ -266,13 +239,17 @@ cdef class Client:
     cdef lead(self, Call call, bint spins):
         """Read replies during a spin, or else after one sleep."""
         global a_thread_spins
-        cdef Ring replies = self.connection.incoming
-        cdef Awaited awaited = Awaited(<void*>replies, &call.done)
+        cdef Channel channel = self.connection
+        cdef Ring replies = channel.incoming
+        cdef Awaited awaited = Awaited(<void*>channel, &call.done)
         cdef bint came = False
         self.leader, self.led = call, replies
         a_thread_spins |= spins
         try:
-            replies.ask_for(ring.AWAKE if spins else ring.FUTEX)
+            if spins:
+                channel.disarm()
+            else:
+                replies.ask_for(ring.FUTEX)
             for _ in range(MAX_SPINS):
                 if not (came := _has_news(&awaited)):
                     with nogil:
@@ -280,6 +257,7 @@ cdef class Client:
                             came = self.spinner.spin_until(_has_news, &awaited)
                         else:
                             futex_wait(&replies.control.reader, ring.FUTEX, _wake_by(call.deadline))
+                channel.look()
                 self.drain()
                 if call.done or not (spins and came):
                     break

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Host:
     """These defaults serve a runtime that stands alone. An adapter overrides them."""
 
-    ref_class: Callable[..., Ref] = Ref
+    ref_class: type[Ref] = Ref
     # Its `ref_types` may include refs of another system, which are called foreign.
     dialect = Dialect(ref_types=frozenset({Ref}))
     future_class: type[CallFuture] = CallFuture

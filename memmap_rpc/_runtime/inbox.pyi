@@ -1,11 +1,8 @@
-from memmap_rpc._codec import Message
 from memmap_rpc._net import Channel
-from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.pool import Lane, LeaderFollowers
 from memmap_rpc._runtime.server import Server
 
 class Inbox:
-    sender: Peer | None
     is_far: bool
     def __init__(
         self, connection: Channel, pool: LeaderFollowers, server: Server, lane: Lane
@@ -14,5 +11,4 @@ class Inbox:
     def label(self) -> bytes | None: ...
     def open(self) -> None: ...
     def catch_up(self) -> None: ...
-    def answer(self, reply: Message, is_last: bool = False) -> None: ...
     def close(self, error: Exception | None = None) -> None: ...

@@ -25,15 +25,10 @@ cdef class Inbox(Source):
     room for only one.
     """
 
-    cdef LeaderFollowers pool
-    cdef Lane lane
-    cdef object server, run, key
-    cdef public object sender
-    cdef readonly bint is_far
-
     def __cinit__(self, Channel connection, LeaderFollowers pool, server, Lane lane):
         self.connection, self.pool, self.lane = connection, pool, lane
-        self.server, self.run, self.is_far = server, server.run, connection.is_far
+        self.server, self.admit, self.run = server, server.admit, server.run
+        self.is_far = connection.is_far
         self.key = connection.watch(pool, self._on_event)
 
     @property
@@ -55,7 +50,7 @@ cdef class Inbox(Source):
         try:
             while job is None and (request := self.connection.take()) is not None:
                 if request.note or not SERVICE <= request.kind <= ASYNC_CALL:
-                    if not self.server.admit(self, request):
+                    if not self.admit(self, request):
                         continue
                 queues = (CALL if self.lane.limit == 1 else ASYNC_CALL) <= request.kind <= REMOTE
                 job = self.pool.admit(self.run, (self, request), self.lane if queues else None)
@@ -88,7 +83,7 @@ cdef class Inbox(Source):
         self.pool.notice(self)
         self.pool.summon()
 
-    def answer(self, Message reply, bint is_last=False):
+    cdef answer(self, Message reply, bint is_last):
         """Send a reply. With `is_last`, this thread is just about to look for its next job."""
         cdef Channel connection = self.connection
         connection.put(reply, INFINITY)

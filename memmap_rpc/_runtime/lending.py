@@ -14,7 +14,7 @@ from memmap_rpc._codec import Message
 from memmap_rpc._net import CutOffError
 from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.client import Token
-from memmap_rpc._runtime.refs import Ref
+from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
@@ -46,7 +46,7 @@ def lend(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
                 items.append(ref._id)
             else:
                 items.append(_give(ref, to, deadlines.NEVER if deadline is None else deadline))
-        if "|" in to.runtime.address:
+        if to.runtime.has_gateway:
             _await_far_owners(items, to.runtime, deadline)
     except BaseException:
         take_back(items, to.runtime)
@@ -97,7 +97,7 @@ def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
 def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
     """The refs that a list stands for. This does not block."""
     refs: list[Any] = []
-    table, new_ref = runtime.table, runtime.host.ref_class
+    table = runtime.table
     for item in items:
         if type(item) is int:
             refs.append(new_ref(runtime.itself, item, None, table.get(item)))

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import Delivery, Message, Policy, decode, encode, pack
+from memmap_rpc._codec import Delivery, Message, decode, encode, pack
 from memmap_rpc._net import CutOffError
-from memmap_rpc._runtime import failures, kinds, lending, tracing
-from memmap_rpc._runtime.client import Call, Client, Token
-from memmap_rpc._runtime.failures import Failure
-from memmap_rpc._runtime.futures import CallFuture, fail
-from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
+from memmap_rpc._runtime import failures, kinds, lending
+from memmap_rpc._runtime.calls import Caller
+from memmap_rpc._runtime.futures import CallFuture
+from memmap_rpc._runtime.refs import Ref
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._util import deadlines, timer
 from memmap_rpc._util.deadlines import NEVER
@@ -30,7 +29,7 @@ _FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride
 _RETRY_SECONDS = 0.1
 
 
-class Peer(Client):
+class Peer(Caller):
     """One incarnation of a worker: a replacement has another address. Safe from any thread.
 
     Methods that send take a packed message and the refs that were set aside from it. A timeout of
@@ -38,9 +37,8 @@ class Peer(Client):
     """
 
     def __init__(self, runtime: Runtime, address: str, name: str) -> None:
-        super().__init__(runtime.pool, runtime.callbacks)
-        self.runtime, self.address, self.name = runtime, address, name
-        self.is_far = runtime.is_far(address)
+        super().__init__(runtime, runtime.is_far(address))
+        self.address, self.name = address, name
         # Nobody listens at its address any more or, if it is far, a connection to it has ended.
         self.is_dead = False
         self.is_reaped = False  # It is dead, and all that it sent has been read.
@@ -49,16 +47,7 @@ class Peer(Client):
         self._is_watching = False
         self._closer = timer.PeriodicTask(_IDLE_SECONDS, self._close_if_idle)
 
-    # Calls.
-
-    @property
-    def for_arguments(self) -> Policy:
-        return choice.settings.for_far_arguments if self.is_far else choice.settings.for_arguments
-
-    def call(self, message: Message, refs: Sequence[Any], timeout: float) -> Any:
-        """Run a function there, and return its result."""
-        message.kind, message.id = message.kind or kinds.CALL, next(self.runtime.ids)
-        return self._result(self._send(self.request, message, refs, timeout), timeout)
+    # Calls, beyond the common ones.
 
     def serve(self, func: Callable[..., Any], args: Sequence[Any], timeout: float) -> CallFuture:
         """Start one of the library's own functions there. Plain tensors go as copies."""
@@ -66,47 +55,6 @@ class Peer(Client):
         message = pack(encoded, settings.for_far_results if self.is_far else settings.for_results)
         message.kind = kinds.SERVICE
         return self.submit(message, encoded.refs, timeout)
-
-    def submit(self, message: Message, refs: Sequence[Any], timeout: float) -> CallFuture:
-        """Start a function there. This waits only while the peer is far behind in reading."""
-        message.kind, message.id = message.kind or kinds.ASYNC_CALL, next(self.runtime.ids)
-        future = self.runtime.host.future_class()
-        settle = functools.partial(self._settle, future, timeout)
-        if type(call := self._send(self.start, message, refs, timeout, settle)) is Call:
-            future.call = call
-        else:
-            settle(call)
-        return future
-
-    def remote(self, message: Message, refs: Sequence[Any], timeout: float) -> Ref:
-        """Start a function there, and leave its result there."""
-        runtime = self.runtime
-        message.kind = kinds.REMOTE
-        message.id = ref_id = next(runtime.ids)
-        try:
-            creation = self._send(self.start, message, refs, timeout)
-        finally:
-            token = Token(self, ref_id, ref_id) if message.is_sent else None
-        if type(creation) is not Call:
-            if not self.is_dead:
-                raise self._error(creation, timeout)
-            creation = None  # Its death is reported when the ref is used.
-        owned = runtime.table.get(ref_id) if self is runtime.itself else None
-        ref = runtime.host.ref_class(self, ref_id, token, owned)
-        ref._creation, ref._timeout = creation, timeout
-        return ref
-
-    def fetch(self, ref: Ref, timeout: float) -> Any:
-        if timeout == UNSET_TIMEOUT:
-            timeout = self.runtime.host.default_timeout()
-        message = Message()
-        message.kind, message.id = kinds.FETCH, next(self.runtime.ids)
-        deadline = time.monotonic() + timeout if timeout else NEVER
-        try:
-            outcome = self.request(message, (ref._id,), deadline, ref._creation)
-        except (PeerError, TimeoutError) as error:
-            outcome = self._explained(error)
-        return self._result(outcome, timeout, keep_type=True)
 
     def fetch_later(self, ref: Ref, timeout: float) -> CallFuture:
         return self._ask_about(ref, kinds.FETCH, deadlines.after(timeout or None), timeout)
@@ -119,7 +67,7 @@ class Peer(Client):
     def _ask_about(self, ref: Ref, kind: int, deadline: float, timeout: float) -> CallFuture:
         message, future = Message(), self.runtime.host.future_class()
         message.kind, message.id = kind, next(self.runtime.ids)
-        settle = functools.partial(self._settle, future, timeout, keep_type=True)
+        settle = functools.partial(self._settle, future, timeout, True)
         try:
             future.call = self.start(message, (ref._id,), deadline, settle)
         except (PeerError, TimeoutError) as error:
@@ -142,67 +90,10 @@ class Peer(Client):
         """
         message.kind = kinds.STORE if into is None else kinds.FILL
         message.id = next(self.runtime.ids) if into is None else into
-        if (error := self._send(self.post, message, refs, timeout, is_quiet)) is not None:
-            raise self._error(error, timeout)
+        self.tell_of(message, refs, timeout, is_quiet)
         return message.id
 
-    def _send(
-        self,
-        send: Callable[[Message, Sequence[Any], float, Any], Any],
-        message: Message,
-        refs: Sequence[Any],
-        timeout: float,
-        option: Any = None,
-    ) -> Any:
-        """What `send` returns or, if the peer is gone or too far behind, an exception."""
-        deadline = time.monotonic() + timeout if timeout else NEVER
-        items: Sequence[Any] = ()
-        try:
-            if refs:
-                items = lending.lend(refs, self, deadline)
-            return send(message, items, deadline, option)
-        except (PeerError, TimeoutError) as error:
-            return self._explained(error)
-        finally:
-            if items and not message.is_sent:
-                lending.take_back(items, self.runtime)
-
     # Replies.
-
-    def _settle(
-        self,
-        future: CallFuture,
-        timeout: float,
-        outcome: Delivery | Exception,
-        keep_type: bool = False,
-    ) -> None:
-        try:
-            value = self._result(outcome, timeout, keep_type)
-        except Exception as error:
-            if not future.done():
-                fail(future, error)
-        else:
-            future.set_result(value)
-
-    def _result(self, reply: Delivery | Exception, timeout: float, keep_type: bool = False) -> Any:
-        if type(reply) is not Delivery:
-            raise self._error(reply, timeout)
-        try:
-            if reply.note:
-                self._receive_refs(reply)
-            value = reply.load()
-        except Exception as error:
-            if keep_type:
-                raise
-            raise failures.as_stock(error) from error
-        if reply.kind == kinds.TRACED:
-            value = tracing.open_result(*value)
-        elif reply.kind == kinds.ELSEWHERE:
-            value = self.runtime.host.fetch_elsewhere(value, timeout)
-        if type(value) is Failure:
-            keep_type |= value.keeps_type
-            raise value.exception() if keep_type else failures.as_stock(value.exception())
-        return value
 
     def _receive_refs(self, reply: Delivery) -> None:
         try:

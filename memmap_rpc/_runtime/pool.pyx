@@ -14,8 +14,8 @@ import collections
 import logging
 import threading
 
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from posix.unistd cimport write
 
 from memmap_rpc._util import timer
@@ -23,7 +23,6 @@ from memmap_rpc._util.threads import start_thread
 
 from memmap_rpc._memory.libc cimport fail
 from memmap_rpc._memory.waits cimport add32, load32
-from memmap_rpc._net.ring cimport Ring
 
 
 cdef extern from "<sys/epoll.h>" nogil:
@@ -32,7 +31,7 @@ cdef extern from "<sys/epoll.h>" nogil:
     struct epoll_event:
         uint32_t events
         epoll_data_t data
-    enum: EPOLLIN, EPOLLET, EPOLL_CTL_ADD, EPOLL_CLOEXEC
+    enum: EPOLLIN, EPOLLET, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CLOEXEC
     int epoll_create1(int flags)
     int epoll_ctl(int poller, int operation, int fd, epoll_event* event)
     int epoll_wait(int poller, epoll_event* events, int count, int milliseconds)
@@ -82,7 +81,7 @@ cdef class Source:
 
 
 cdef struct Watched:
-    PyObject** rings
+    PyObject** channels
     Py_ssize_t count
     uint32_t* news
     uint32_t seen
@@ -92,7 +91,7 @@ cdef bint _has_work(void* context) noexcept nogil:
     cdef Watched* watched = <Watched*>context
     cdef Py_ssize_t index
     for index in range(watched.count):
-        if (<Ring>watched.rings[index]).has_record():
+        if (<Channel>watched.channels[index]).may_have_news():
             return True
     return load32(watched.news) != watched.seen
 
@@ -133,6 +132,12 @@ cdef class LeaderFollowers:
             del self.watchers[self.keys]
             fail("epoll_ctl")
         return self.keys
+
+    def mute(self, uint64_t key, int fd, bint is_muted):
+        """What came while `fd` was muted is reported afterwards, if it is still unread."""
+        cdef epoll_event event
+        event.events, event.data.u64 = EPOLLET | (0 if is_muted else EPOLLIN), key
+        epoll_ctl(self.poller.get(), EPOLL_CTL_MOD, fd, &event)
 
     def forget(self, key):
         self.watchers.pop(key, None)
@@ -245,28 +250,21 @@ cdef class LeaderFollowers:
         """Returns whether there may be work."""
         cdef Source source
         cdef Watched watched = Watched(NULL, 0, &self.news, self.news)
-        cdef list rings = []
+        cdef list channels = []
         cdef bint came
         if self.ready or self.spinner.is_resting():
             return bool(self.ready)
         for source in self.hot:
-            if source.connection.incoming is not None and not source.connection.is_closed():
-                if not source.is_being_read:
-                    source.connection.disarm()
-                    rings.append(source.connection.incoming)
-        if not rings:
-            return False
-        watched.rings = <PyObject**>PyMem_Malloc(sizeof(PyObject*) * len(rings))
-        if watched.rings == NULL:
-            return False
-        for ring in rings:
-            watched.rings[watched.count] = <PyObject*>ring
-            watched.count += 1
+            if not (source.is_being_read or source.connection.is_closed()):
+                source.connection.disarm()
+                channels.append(source.connection)
+        watched.channels, watched.count = PySequence_Fast_ITEMS(channels), len(channels)
         self.is_spinning = True
         with nogil:
             came = self.spinner.spin_until(_has_work, &watched)
         self.is_spinning = False
-        PyMem_Free(watched.rings)
+        for channel in channels:
+            (<Channel>channel).look()
         return came or self.news != watched.seen
 
     cdef bint cool(self) except -1:

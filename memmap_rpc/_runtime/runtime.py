@@ -19,7 +19,7 @@ from memmap_rpc._runtime.inbox import Inbox
 from memmap_rpc._runtime.owned import Owned, Table
 from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.pool import Lane, LeaderFollowers
-from memmap_rpc._runtime.refs import Ref
+from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc._runtime.server import Server
 from memmap_rpc._util import deadlines, timer
 from memmap_rpc.errors import PeerError
@@ -55,7 +55,7 @@ class Runtime:
             self.address += f"|{self._place}|{gateway.endpoint}"
         self.label = f"{self.address} {name}".encode()
         self.host = host or Host()
-        self.is_closed = False
+        self.is_closed, self.has_gateway = False, gateway is not None
         # For calls, refs and tokens. The start is random, so that no two workers' ids collide.
         self.ids = itertools.count(secrets.randbits(62))
         self._threads, self._only_lane = (
@@ -99,7 +99,7 @@ class Runtime:
     def own(self, value: Any) -> Ref:
         """A ref to a value of this worker's."""
         owned = Owned(next(self.ids), value)
-        return self.host.ref_class(self.itself, owned.id, None, owned)
+        return new_ref(self.itself, owned.id, None, owned)
 
     def expect(self) -> int:
         """The id of a new ref, for a peer to `store` a message into. Then `take` or `forget` it."""

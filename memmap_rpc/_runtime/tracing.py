@@ -17,7 +17,7 @@ from memmap_rpc._codec import Dialect, Encoded, Message, encode, pack
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.client import Token
-from memmap_rpc._runtime.refs import Ref
+from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc.errors import MemmapRpcError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float)
     """The message and the refs of a request: the call's three parts, a trace and a hold."""
     if (hold := context.holds.get(to)) is None:
         ref_id = to.store(Message(), (), timeout, is_quiet=True)
-        hold = to.runtime.host.ref_class(to, ref_id, Token(to, ref_id, ref_id), None)
+        hold = new_ref(to, ref_id, Token(to, ref_id, ref_id), None)
         hold = context.holds.setdefault(to, hold)
     dialect = to.runtime.host.dialect
     encoded = _traced(context, encode(call, dialect), lambda trace: (*call, trace, hold), dialect)

@@ -48,7 +48,8 @@ class Group:
         self._store = agent.store
         self._is_static: bool = agent.is_static_group
         self._secret = self._store.compare_set("memmap_rpc/group", "", secrets.token_hex(16))
-        self._members: dict[str | int, Member] = {}
+        self._members: dict[str, Member] = {}
+        self.settled: dict[str | int, Member] = {}  # By name and by rank, those that cannot change.
         self._waited_for: set[str] = set()
         threads: int = internals.agent_options(agent).num_worker_threads
         prefix = self._prefix(self.name) + (_SERIAL if threads == 1 else "")
@@ -69,11 +70,11 @@ class Group:
     def member(self, to: Any) -> Member | None:
         """The worker with this name, rank or WorkerInfo; None if it has not called `enable`."""
         key = to if type(to) is str or type(to) is int else internals.worker_info(to).name
-        if self._is_static and (known := self._members.get(key)) and known.is_certain:
+        if known := self.settled.get(key):
             return known
         member = self._named(internals.worker_info(to).name)
-        if member and self._is_static:
-            self._members[key] = member
+        if member and member.is_certain and self._is_static:
+            self.settled[key] = member
         return member
 
     def finish_calls(self, timeout: float) -> None:

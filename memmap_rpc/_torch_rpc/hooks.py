@@ -110,6 +110,7 @@ _CALL_HOOKS = (
     (internals.remote_builtin, routing.remote_builtin),
     (internals.rpc_script, routing.rpc_script),
     (internals.remote_script, routing.remote_script),
+    (internals.to_worker_info, routing.to_worker_info),
     (internals.to_here, fetching.to_here),
     (internals.local_value, fetching.local_value),
     (collect_all_hook, collect_all),

@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from memmap_rpc._codec import Encoded, encode
 from memmap_rpc._runtime import Host, Peer, Ref, StandIn, leave_with
 from memmap_rpc._torch_rpc import fetching, internals
@@ -21,7 +19,6 @@ from memmap_rpc._util import deadlines, timer
 _MAX_CHAIN = 2
 # Only `confirmed_by_owner` depends on this wait, so a dead owner must not hold up the call.
 _CONFIRMATION_SECONDS = 1.0
-_PLAIN_RESULTS = frozenset({type(None), bool, int, float, str, tuple, list, dict, torch.Tensor})
 
 
 class _Travels:
@@ -61,8 +58,7 @@ class TorchHost(Host):
         return self._description
 
     def encode_result(self, value: Any) -> Encoded:
-        if type(value) not in _PLAIN_RESULTS:
-            allow_as_result(value)
+        allow_as_result(value)
         return encode(value, DIALECT)
 
     def export_ref(self, foreign: Any, to: Peer, deadline: float | None) -> Any:

@@ -7,6 +7,7 @@ which `enable` calls before it touches anything.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -57,6 +58,7 @@ rpc_script = Hook(_API, "_invoke_rpc_torchscript")
 remote_function = Hook(_API, "_invoke_remote_python_udf")
 remote_builtin = Hook(_API, "_invoke_remote_builtin")
 remote_script = Hook(_API, "_invoke_remote_torchscript")
+to_worker_info = Hook(_API, "_to_worker_info", "to")
 serialize = Hook(_PICKLER, "serialize", "obj")
 to_here = Hook(f"{_RPC}.PyRRef", "to_here")
 local_value = Hook(f"{_RPC}.PyRRef", "local_value")
@@ -90,7 +92,7 @@ current_agent = _find(f"{_API}._get_current_rpc_agent")
 agent_options = _find(f"{_RPC}.TensorPipeAgent._get_backend_options")
 worker_info = _find(f"{_API}._to_worker_info")
 default_timeout = _find(f"{_API}.get_rpc_timeout")
-find_builtin = _find("jit._builtins._find_builtin")
+builtin_table: Any = functools.cache(_find("jit._builtins._get_builtin_table") or dict)
 find_script = _find("jit._state._python_cu.find_function")
 infer_type = _find("_C._jit_try_infer_type")
 type_on_user = _find(f"{_API}._rref_typeof_on_user")

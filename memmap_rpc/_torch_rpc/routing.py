@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from memmap_rpc._codec import CarrierNeededError, encode, pack
+from memmap_rpc._codec import CarrierNeededError
 from memmap_rpc._memory import totals
-from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, Peer, async_target, choice
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, async_target, choice, kinds
 from memmap_rpc._torch_rpc import failures, fetching, internals, operators, tensorpipe
 from memmap_rpc._torch_rpc.group import state
-from memmap_rpc._torch_rpc.rrefs import DIALECT
 from memmap_rpc._torch_rpc.tensorpipe import Request
 
 _NOT_SENT: Any = object()
+_KEYS = str, int
 _ScriptFunction = torch.jit.ScriptFunction
+_SYNC, _CONTROL_FUNCTION_IDS = internals.SYNC, internals.CONTROL_FUNCTION_IDS
+_default_timeout = internals.default_timeout
 
 
-class _Done:
+class _Done(list[Any]):
     """All of a future that `rpc_sync` uses."""
 
-    __slots__ = ("value",)
-    value: Any
-
-    def wait(self) -> Any:
-        return self.value
+    __slots__ = ()
+    wait = list.pop
 
 
 def invoke_rpc(
@@ -38,17 +37,17 @@ def invoke_rpc(
     rpc_timeout: float = UNSET_TIMEOUT,
 ) -> Any:
     """The common part of `rpc_sync` and `rpc_async`."""
-    blocking = rpc_type is internals.SYNC
-    is_control = id(func) in internals.CONTROL_FUNCTION_IDS
-    is_script = isinstance(async_target(func) or func, _ScriptFunction)
-    builtin, result = internals.find_builtin(func), _NOT_SENT
-    if callable(func) and not (is_control or is_script):
+    blocking, is_control = rpc_type is _SYNC, id(func) in _CONTROL_FUNCTION_IDS
+    is_plain = type(func) is FunctionType and not func.__dict__
+    is_script = not is_plain and isinstance(async_target(func) or func, _ScriptFunction)
+    builtin, result = internals.builtin_table().get(id(func)), _NOT_SENT
+    if not (is_control or is_script) and (is_plain or callable(func)):
         call = func, args or (), kwargs or {}
         # A builtin's future has a static type, which TorchScript may need, and ours has none.
         if builtin is None or blocking or operators.gains_from_python(builtin, *call[1:]):
             if builtin is not None:
                 call = operators.run_builtin, (builtin, *call[1:]), {}
-            result = _directly(Peer.call if blocking else Peer.submit, to, call, rpc_timeout)
+            result = _directly(kinds.CALL if blocking else kinds.ASYNC_CALL, to, call, rpc_timeout)
     if result is _NOT_SENT:
         stock = internals.invoke_rpc.stock
         result = failures.naming(to, stock, to, func, rpc_type, args, kwargs, rpc_timeout)
@@ -61,29 +60,29 @@ def invoke_rpc(
         elif not (is_script or builtin or torch.cuda.is_initialized()):
             theirs, result = result, CallFuture()
             failures.forward(theirs, result, internals.worker_info(to).name)
-    if not blocking:
-        return result
-    done = _Done()
-    done.value = result
-    return done
+    return _Done((result,)) if blocking else result
 
 
-def _directly(send: Callable[..., Any], to: Any, call: tuple[Any, ...], timeout: float) -> Any:
+def _directly(kind: int, to: Any, call: tuple[Any, ...], timeout: float) -> Any:
     """Make a call through the runtime, unless it needs TensorPipe."""
-    group, settings = state.group, choice.settings
-    if group is None or group.closing or not settings.direct or internals.needs_agent():
+    group = state.group
+    if group is None or group.closing or not choice.settings.direct or internals.needs_agent():
         return _NOT_SENT
-    if (member := group.member(to)) is None or (peer := member.direct) is None:
+    member = (type(to) in _KEYS and group.settled.get(to)) or group.member(to)
+    if member is None or (peer := member.direct) is None:
         return _NOT_SENT
-    encoded = encode(call, DIALECT)
     try:
-        message = pack(encoded, settings.for_arguments)
+        return peer.invoke(kind, call, _default_timeout() if timeout == UNSET_TIMEOUT else timeout)
     except CarrierNeededError:
         return _NOT_SENT
-    totals.direct_calls += 1
-    if timeout == UNSET_TIMEOUT:
-        timeout = internals.default_timeout()
-    return send(peer, message, encoded.refs, timeout)
+
+
+def to_worker_info(to: Any) -> Any:
+    """Torch's `remote` starts with this, and its own takes a tenth of a direct call's time."""
+    group = state.group
+    if group is not None and type(to) in _KEYS and (member := group.settled.get(to)):
+        return group.host.worker_info(member.name)
+    return internals.to_worker_info.stock(to)
 
 
 def rpc_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: bool) -> Any:
@@ -96,7 +95,7 @@ def rpc_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: 
 def remote_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: bool) -> Any:
     if type(request) is Request:
         rref = _directly(
-            Peer.remote, to.name, (request.func, request.args, request.kwargs), timeout
+            kinds.REMOTE, to.name, (request.func, request.args, request.kwargs), timeout
         )
         if rref is not _NOT_SENT:
             return rref

@@ -10,6 +10,8 @@ only on what happened after that send, and all of that has run by then.
 
 The first gradient to reach a worker starts its engine, and that call returns when the engine and
 its own such calls have ended. So the pass is over, or has failed, when the starter's calls return.
+Often a worker has edges only to and from the starter, and gets all its gradients at once. It then
+returns its own as that call's result, which wakes no other thread.
 """
 
 from __future__ import annotations
@@ -54,7 +56,8 @@ def backward(
 
     Returns the gradients of this worker's sends that have no gates.
     """
-    here, others = Pass(context, secrets.randbits(63), retain, timeout), set[Hashable]()
+    here = Pass(context, secrets.randbits(63), retain, timeout)
+    others, entangled = set[Hashable](), set[Hashable]()
     worker, header = context.worker, (context.id, here.id, retain, timeout)
     try:
         here.is_started = True
@@ -66,11 +69,16 @@ def backward(
                 by_sender[sender].append(number)
             own = by_sender.pop(worker.label, ())
             others.update(by_sender)
-            calls = [
-                worker.submit(sender, _prepare, (*header, numbers), timeout)
+            calls = {
+                sender: worker.submit(sender, _prepare, (*header, numbers), timeout)
                 for sender, numbers in by_sender.items()
-            ]
-            edges = [*here.expect(own), *(edge for call in calls for edge in call.wait())]
+            }
+            edges = here.expect(own)
+            for sender, call in calls.items():
+                edges += (theirs := call.wait())
+                if strangers := {each for each, _ in theirs} - {worker.label}:
+                    entangled |= {sender, *strangers}
+        here.self_contained = {other: here.owed[other] for other in others - entangled}
         for edge, gradient in (given or {}).items():
             here.give(edge, gradient)
         here.run(roots)
@@ -92,22 +100,26 @@ def _prepare(
     return (context.passes.get(pass_id) or Pass(context, pass_id, retain, timeout)).expect(numbers)
 
 
-def _deliver(context_id: int, pass_id: int, gradients: Gradients) -> None:
+def _deliver(
+    context_id: int, pass_id: int, gradients: Gradients, holds_back: bool
+) -> Gradients | None:
     if (context := contexts.find(context_id)) is None:
         raise MemmapRpcError(f"Could not find autograd context with id: {context_id}")
     if (here := context.passes.get(pass_id)) is None:
-        return
+        return None
     here.arrived.update(gradients)
     was_started, here.is_started = here.is_started, True
     if was_started:
         here.events.put(None)
-        return
+        return None
+    here.holds_back = holds_back
     try:
         here.run(())
     except _Aborted:
-        pass
+        return None
     finally:
         context.passes.pop(pass_id, None)
+    return next(iter(here.unsent.values()), None)
 
 
 def _abort(context_id: int, pass_id: int) -> None:
@@ -123,7 +135,10 @@ class Pass:
         # Not the context itself, which must not be kept alive by a pass whose starter has died.
         self._context_id, self._worker = context.id, context.worker
         self.id, self._retain, self._timeout = pass_id, retain, timeout
-        self.is_started = False
+        self.is_started = self.holds_back = False
+        # In the starter: the workers whose edges are all its own, and how many gradients each gets.
+        self.self_contained: dict[Hashable, int] = {}
+        self._answers: list[Any] = []  # The calls that will return gradients.
         self.arrived: Gradients = {}
         self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Also gets each call that ends.
         self.owed: collections.Counter[Hashable] = collections.Counter()
@@ -132,7 +147,7 @@ class Pass:
         self._seen: set[Any] = set()
         self._leaves: dict[Any, torch.Tensor] = {}  # By node.
         self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._unsent: dict[Hashable, Gradients] = {}
+        self.unsent: dict[Hashable, Gradients] = {}
         self._calls: list[Any] = []
         self._watched = 0  # How many further calls report to `events`.
         context.passes[pass_id] = self
@@ -176,6 +191,8 @@ class Pass:
     def run(self, roots: Sequence[torch.Tensor]) -> None:
         if roots or self._gates:
             self._run_engine(roots)
+        while self._answers:
+            self._await_answer()
         if len(self._calls) == 1 and not self._watched:
             self._calls.pop().wait()  # That is quicker, since this thread reads the reply itself.
         while self._calls or self._watched:
@@ -223,21 +240,27 @@ class Pass:
         if sender == self._worker.label:
             self.arrived[number] = None if gradient is None else gradient.clone()
             return
-        self._unsent.setdefault(sender, {})[number] = gradient
+        self.unsent.setdefault(sender, {})[number] = gradient
         self.owed[sender] -= 1
-        if not self.owed[sender]:
+        if not (self.owed[sender] or self.holds_back):
             self._send(sender)
 
     def await_gradient(self, number: int) -> torch.Tensor | None:
-        for sender in list(self._unsent):
+        for sender in () if self.holds_back else list(self.unsent):
             self._send(sender)
         while number not in self.arrived:
-            self._await_event()
+            self._await_answer() if self._answers else self._await_event()
         return self.arrived.pop(number)
 
     def _send(self, sender: Hashable) -> None:
-        args = self._context_id, self.id, self._unsent.pop(sender)
-        self._calls.append(self._worker.submit(sender, _deliver, args, self._timeout))
+        gradients = self.unsent.pop(sender)
+        is_all = len(gradients) == self.self_contained.get(sender)
+        args = self._context_id, self.id, gradients, is_all
+        call = self._worker.submit(sender, _deliver, args, self._timeout)
+        (self._answers if is_all else self._calls).append(call)
+
+    def _await_answer(self) -> None:
+        self.arrived.update(self._answers.pop(0).wait() or {})
 
     def _await_event(self) -> None:
         while self._calls:

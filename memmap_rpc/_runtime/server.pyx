@@ -1,78 +1,113 @@
 """Answering the requests of other workers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-from collections.abc import Sequence
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import CarrierNeededError, Delivery, Message, Policy, decode, encode, pack
+from memmap_rpc._codec import CarrierNeededError, Policy
 from memmap_rpc._memory import SharedTensor
 from memmap_rpc._runtime import coroutines, diagnostics, kinds, lending
-from memmap_rpc._runtime.execution import Later, execute
+from memmap_rpc._runtime.autograd import Context
+from memmap_rpc._runtime.execution import ASYNC_MARK, Later, later
 from memmap_rpc._runtime.failures import Failure
-from memmap_rpc._runtime.inbox import Inbox
-from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.settings import choice
+from memmap_rpc._runtime.tracing import Scope
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import PeerError
 
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.peer import Peer
-    from memmap_rpc._runtime.runtime import Runtime
+from memmap_rpc._codec.entries cimport Encoded
+from memmap_rpc._codec.packing cimport Message, pack
+from memmap_rpc._codec.unpacking cimport Delivery
+from memmap_rpc._codec.values cimport decode_at, encode
+from memmap_rpc._runtime.inbox cimport Inbox
+from memmap_rpc._runtime.owned cimport Owned, Table
 
-_NO_NOTE: tuple[Sequence[Any], Sequence[Any]] = (), ()
-_INERT = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor, SharedTensor})
-_is_grad_enabled = torch.is_grad_enabled
+cdef int SERVICE = kinds.SERVICE, REMOTE = kinds.REMOTE, FETCH = kinds.FETCH, AWAIT = kinds.AWAIT
+cdef int STORE = kinds.STORE, FILL = kinds.FILL, FORK = kinds.FORK, AUDIT = kinds.AUDIT
+cdef int VOID = kinds.VOID, RESULT = kinds.RESULT, CREATED = kinds.CREATED
+# Dropping one of these runs none of the program's code.
+cdef set INERT = {type(None), bool, int, float, str, bytes, torch.Tensor, SharedTensor, Context}
+cdef object is_grad_enabled = torch.is_grad_enabled
 
 
-class Server:
-    def __init__(self, runtime: Runtime) -> None:
+cpdef execute(Delivery request, carried=(), relay=None):
+    """The function's result, or a Later. With `relay`, the call is `relay(func, args, kwargs)`."""
+    try:
+        try:
+            call = <tuple?>request.load(carried)
+        except Exception as error:
+            raise _unpickling_failure(error) from error
+        func, args, kwargs = call[0], call[1], call[2]
+        if len(call) > 3:
+            relay = request.scope = Scope(*call[3:])
+        if request.lent:
+            diagnostics.check_buffers(request, func, args)
+        result = func(*args, **kwargs) if relay is None else relay(func, args, kwargs)
+        if request.copies and (reason := request.written_copy()):
+            diagnostics.warn_of_write(reason, func, args)
+    finally:
+        request.copies = ()
+    return result if getattr(func, ASYNC_MARK, None) is None else later(result)
+
+
+def _unpickling_failure(error):
+    if isinstance(error, AttributeError):
+        return AttributeError(
+            f"{error}. The RPC pickler does not serialize function code, so a function or class "
+            "must be defined under the same name in both workers."
+        )
+    return RuntimeError(f"Cannot unpickle the call: {type(error).__name__}: {error}")
+
+
+cdef class Server:
+    cdef object _runtime, _host, _where
+    cdef Table _table
+    cdef list _freed
+    cdef readonly set inboxes
+
+    def __init__(self, runtime):
         self._runtime, self._host, self._table = runtime, runtime.host, runtime.table
-        self._where = self._host.describe(runtime.name)
-        self.inboxes: set[Inbox] = set()
-        self._freed: list[Owned] = []
+        self._where, self._freed, self.inboxes = self._host.describe(runtime.name), [], set()
 
-    def on_closed(self, inbox: Inbox) -> None:
+    def on_closed(self, Inbox inbox):
         self.inboxes.discard(inbox)
 
-    def admit(self, inbox: Inbox, request: Delivery) -> bool:
+    def admit(self, Inbox inbox, Delivery request):
         """Do the bookkeeping of a request's refs. Returns whether `run` has more to do."""
-        kind, table = request.kind, self._table
-        items, drops = decode(request.note) if request.note else _NO_NOTE
-        if kind == kinds.FETCH or kind == kinds.AWAIT:
+        cdef int kind = request.kind
+        cdef Table table = self._table
+        items, drops = _decoded(request.note) if request.note else ((), ())
+        if kind == FETCH or kind == AWAIT:
             request.target = table.get(items[0])
-        elif kind == kinds.FORK:
+        elif kind == FORK:
             ref_id, token, address, name = items
             holder = self._runtime.peer(address, name)
             table.grant(table.get(ref_id), token, holder, self._sender(inbox))
-        elif kind == kinds.VOID:
-            self._freed += table.drop(items, if_known=True)
-        elif kind == kinds.AUDIT:
+        elif kind == VOID:
+            self._freed += table.drop(items, True)
+        elif kind == AUDIT:
             self._runtime.pool.submit(self._audit, (self._sender(inbox), *items))
-        elif not kinds.SERVICE <= kind <= kinds.FILL:
+        elif not SERVICE <= kind <= FILL:
             raise PeerError("Refused a request of an unknown kind.")
         elif items:
             try:
                 request.refs = lending.receive(items, self._runtime)
             except Exception as error:  # That fails this request, and not the connection.
                 request.refs = Failure.of(error)
-        if kind == kinds.REMOTE or kind == kinds.STORE:
+        if kind == REMOTE or kind == STORE:
             sender = inbox.sender or self._sender(inbox)
             request.target = table.get(request.id)
             table.grant(request.target, request.id, sender, sender)
         if drops:
             self._freed += table.drop(drops)
-        if kind <= kinds.AWAIT:
+        if kind <= AWAIT:
             if self._freed:
                 self._free()
             return True
-        if kind <= kinds.FILL and (owned := table.find(request.id)) is not None:
+        if kind <= FILL and (owned := table.find(request.id)) is not None:
             request.target = None
             request.hold()
             owned.set(request)
@@ -82,19 +117,19 @@ class Server:
             self._free()
         return False
 
-    def _free(self) -> None:
+    cdef _free(self):
         """A value whose destructor might block is dropped in a job of its own."""
         freed, self._freed = self._freed, []
-        if not _INERT.issuperset([type(owned.value) for owned in freed]):
+        if not INERT.issuperset([type(owned.value) for owned in freed]):
             self._runtime.pool.submit(freed.clear)
 
-    def run(self, inbox: Inbox, request: Delivery) -> None:
-        kind = request.kind
-        if kind >= kinds.FETCH:
+    def run(self, Inbox inbox, Delivery request):
+        cdef int kind = request.kind
+        if kind >= FETCH:
             return self._fetch(inbox, request)
         if self._runtime.is_closed:
             return None
-        if not _is_grad_enabled():  # An earlier call left it so on this thread.
+        if not is_grad_enabled():  # An earlier call left it so on this thread.
             torch.set_grad_enabled(True)
         try:
             if request.refs:
@@ -110,44 +145,49 @@ class Server:
         if type(result) is Later:
             result.future.add_done_callback(functools.partial(self._finish, inbox, request))
             return None
-        if kind == kinds.REMOTE:
+        if kind == REMOTE:
             if request.lent:
                 diagnostics.note_kept(request, result)
-            request.target.set(result)
+            (<Owned>request.target).set(result)
             request.target = result = None
             return self._send(inbox, _created(request), (), True)
         reply, refs = self._reply(inbox, request, result)
-        del result  # Dropping it may take long, so it comes before the reply.
+        result = None  # Dropping it may take long, so it comes before the reply.
         if request.lent:
             diagnostics.note_kept(request)
         return self._send(inbox, reply, refs, not refs)
 
-    def _finish(self, inbox: Inbox, request: Delivery, done: Any) -> None:
+    def _finish(self, Inbox inbox, Delivery request, done):
         """Answer for an `async_execution` function, in the thread that completes its future."""
-        result = Later.outcome(done, keep_type=request.kind == kinds.REMOTE, where=self._where)
-        if request.kind == kinds.REMOTE:
-            request.target.set(result)
+        result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self._where)
+        if request.kind == REMOTE:
+            (<Owned>request.target).set(result)
             self._send(inbox, _created(request), (), False)
         else:
-            self._send(inbox, *self._reply(inbox, request, result), False)
+            reply, refs = self._reply(inbox, request, result)
+            self._send(inbox, reply, refs, False)
 
-    def _fetch(self, inbox: Inbox, request: Delivery) -> None:
-        owned: Owned = request.target
+    def _fetch(self, Inbox inbox, Delivery request):
+        cdef Owned owned = request.target
         if not owned.is_ready:
             pool = self._runtime.pool
             return owned.when_ready(functools.partial(pool.submit, self._fetch, (inbox, request)))
         reply, refs = self._reply(
-            inbox, request, owned.value if request.kind == kinds.FETCH else None
+            inbox, request, owned.value if request.kind == FETCH else None
         )
         request.target = None
-        del owned
+        owned = None
         return self._send(inbox, reply, refs, not refs)
 
-    def _reply(self, inbox: Inbox, request: Delivery, result: Any) -> tuple[Message, Sequence[Any]]:
-        host, kind, settings = self._host, kinds.RESULT, choice.settings
+    cdef _reply(self, Inbox inbox, Delivery request, result):
+        cdef Encoded encoded
+        cdef Message reply
+        cdef int kind = RESULT
+        host, settings = self._host, choice.settings
         policy = settings.for_far_results if inbox.is_far else settings.for_results
         try:
-            encoded = host.encode_result(result)
+            is_plain = type(result) in INERT
+            encoded = encode(result, host.dialect) if is_plain else host.encode_result(result)
             if request.scope is not None and (encoded.entries or encoded.others):
                 encoded, kind = request.scope.encode(result, encoded, host.dialect), kinds.TRACED
             try:
@@ -156,13 +196,13 @@ class Server:
                 encoded, kind = host.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
                 reply = pack(encoded, policy)
         except BaseException as error:
-            encoded, kind = encode(Failure.of(error, where=self._where)), kinds.RESULT
+            encoded, kind = encode(Failure.of(error, where=self._where)), RESULT
             reply = pack(encoded, policy)
         reply.kind, reply.id = kind, request.id
         return reply, encoded.refs
 
-    def _send(self, inbox: Inbox, reply: Message, refs: Sequence[Any], is_last: bool) -> None:
-        items: Sequence[Any] = ()
+    cdef _send(self, Inbox inbox, Message reply, refs, bint is_last):
+        items = ()
         try:
             if refs:
                 items = lending.lend(refs, self._sender(inbox), None)
@@ -171,16 +211,16 @@ class Server:
         except Exception as error:
             lending.take_back(items, self._runtime)
             refusal = pack(encode(Failure.of(error, where=self._where)), Policy(far=inbox.is_far))
-            refusal.kind, refusal.id = kinds.RESULT, reply.id
+            refusal.kind, refusal.id = RESULT, reply.id
             with contextlib.suppress(*net.ENDED):  # The caller is gone.
-                inbox.answer(refusal)
+                inbox.answer(refusal, False)
 
-    def _sender(self, inbox: Inbox) -> Peer:
+    cdef _sender(self, Inbox inbox):
         if inbox.sender is None:
             inbox.sender = self._runtime.labelled((inbox.label or b" ").decode())
         return inbox.sender
 
-    def _audit(self, owner: Peer, address: str, name: str, gifts: list[tuple[int, int]]) -> None:
+    def _audit(self, owner, address, name, gifts):
         """Tell an owner which of a dead worker's gifts never arrived here."""
         giver = self._runtime.peer(address, name)
         if giver.is_far:
@@ -188,12 +228,16 @@ class Server:
         self._runtime.catch_up(giver)
         giver.drain()
         # In this order: a token leaves the first only after it has entered the second.
-        unopened = [lending.tokens_in(decode(note)) for note in list(giver.unopened.values())]
+        unopened = [lending.tokens_in(_decoded(note)) for note in list(giver.unopened.values())]
         arrived = set().union(*unopened, owner.held)
-        owner.tell(kinds.VOID, [gift for gift in gifts if gift[1] not in arrived], deadlines.NEVER)
+        owner.tell(VOID, [gift for gift in gifts if gift[1] not in arrived], deadlines.NEVER)
 
 
-def _created(request: Delivery) -> Message:
-    reply = Message()
-    reply.kind, reply.id = kinds.CREATED, request.id
+cdef Message _created(Delivery request):
+    cdef Message reply = Message.__new__(Message)
+    reply.kind, reply.id = CREATED, request.id
     return reply
+
+
+cdef _decoded(bytes note):
+    return decode_at(note, len(note), (), ())

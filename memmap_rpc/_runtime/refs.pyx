@@ -1,37 +1,28 @@
 """Refs: handles to values that stay with their owners."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
 from memmap_rpc._codec import ByValue
-from memmap_rpc._runtime.client import Call, Token
 from memmap_rpc._runtime.failures import Failure
-
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.owned import Owned
-    from memmap_rpc._runtime.peer import Peer
 
 UNSET_TIMEOUT = -1.0
 
 
-class Ref:
+cpdef Ref new_ref(owner, ref_id, token, Owned owned):
+    kind = owner.runtime.host.ref_class
+    cdef Ref ref = kind.__new__(kind)
+    ref._owner, ref._id, ref._token, ref._owned = owner, ref_id, token, owned
+    return ref
+
+
+cdef class Ref:
     """A value lives for as long as any worker has a Ref to it. Safe to use from any thread."""
 
-    _creation: Call | None = None  # The call that makes the value, if it was made from here.
-    _timeout = 0.0  # That call's.
-
-    def __init__(self, owner: Peer, ref_id: int, token: Token | None, owned: Owned | None) -> None:
-        """In the owner, `owned` keeps the value alive. Elsewhere, `token` does."""
-        self._owner, self._id, self._token, self._owned = owner, ref_id, token, owned
-
-    def is_owner(self) -> bool:
+    def is_owner(self):
         return self._owned is not None
 
-    def owner_name(self) -> str:
+    def owner_name(self):
         return self._owner.name
 
-    def confirmed_by_owner(self) -> bool:
+    def confirmed_by_owner(self):
         """False only while the `remote` call that returned this very object is running."""
         self._owner.drain()
         creation = self._creation
@@ -39,7 +30,7 @@ class Ref:
             creation.is_done and not isinstance(creation.outcome, Exception)
         )
 
-    def to_here(self, timeout: float = UNSET_TIMEOUT) -> Any:
+    def to_here(self, timeout=UNSET_TIMEOUT):
         """The value, once it exists, under the sharing rule. Its owner gets the very object."""
         if self._creation is not None and isinstance(self._creation.outcome, Exception):
             raise self._creation_error(self._creation.outcome)
@@ -47,7 +38,7 @@ class Ref:
             return self.local_value()
         return self._fetch(timeout)
 
-    def local_value(self) -> Any:
+    def local_value(self):
         if self._owned is None:
             raise RuntimeError(
                 f"For {self}, can't call localValue() on user {self._owner.runtime.name}. "
@@ -59,19 +50,19 @@ class Ref:
         # The value keeps a `by_value` wrapper for those who fetch it. Its owner never sees that.
         return value.value if type(value) is ByValue else value
 
-    def __repr__(self) -> str:
+    def __repr__(self):
         kind = "OwnerRRef" if self.is_owner() else "UserRRef"
         return f"{kind}(owner={self._owner.name}, id={self._id})"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self):
         raise RuntimeError(
             "Can not pickle rref in python pickler, rref can only be pickled when using RPC"
         )
 
-    def _fetch(self, timeout: float) -> Any:
+    def _fetch(self, timeout):
         return self._owner.fetch(self, timeout)
 
-    def _creation_error(self, cause: Exception) -> Exception:
+    def _creation_error(self, cause):
         if not isinstance(cause, TimeoutError):
             return type(cause)(*cause.args)
         return RuntimeError(

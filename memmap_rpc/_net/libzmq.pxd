@@ -1,0 +1,33 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+
+cdef struct Part:  # A zmq_msg_t.
+    uint64_t opaque[8]
+
+
+cdef class Frame:
+    cdef Part part
+    cdef char* data
+    cdef size_t size
+    cdef bint has_more
+
+
+cdef class Assembly:
+    cdef char* data
+    cdef size_t size, filled
+
+    cdef bint is_complete(self) noexcept
+    cdef add(self, Frame piece)
+
+
+cdef class Loan:
+    cdef uint32_t out
+    cdef list buffers
+
+    cdef await_return(self, double deadline)
+
+
+cdef bint is_readable(void* socket) noexcept
+cdef Frame receive(void* socket)
+cdef int send(void* socket, const char* data, size_t size, bint has_more) noexcept
+cdef int send_lent(void* socket, list buffers, Loan loan) except -1

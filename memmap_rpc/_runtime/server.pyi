@@ -1,0 +1,16 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from memmap_rpc._codec import Delivery
+from memmap_rpc._runtime.inbox import Inbox
+from memmap_rpc._runtime.runtime import Runtime
+
+class Server:
+    inboxes: set[Inbox]
+    def __init__(self, runtime: Runtime) -> None: ...
+
+def execute(
+    request: Delivery, carried: Sequence[torch.Tensor] = (), relay: Callable[..., Any] | None = None
+) -> Any: ...
