@@ -3,7 +3,10 @@
 The run is a series of rounds. In each, the workers form a group and call each other, and one is
 killed at a random moment. The survivors take their tensors into the next round, where a new worker
 joins them. Worker 0 is never killed, so a leak has the whole run to show. Every tensor is checked
-when it arrives and when it is dropped. Usage: `make soak ARGS="--calls 10000 --kills 2"`.
+when it arrives and when it is dropped. Then the same is done on `memmap_rpc.rpc`, where there is
+one living group, and each killed worker is replaced while the others go on calling.
+
+Usage: `make soak ARGS="--calls 10000 --kills 2"`.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import ctypes
 import logging
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -21,8 +25,7 @@ import traceback
 import warnings
 
 import torch
-from harness import CALLS, CONTEXT, MIB, arena_files, processes
-from torch.distributed import rpc
+from harness import CALLS, CONTEXT, MIB, arena_files, processes, rpc, succeed
 
 import memmap_rpc
 from memmap_rpc._memory import CAN_MOVE
@@ -81,7 +84,7 @@ def pick(rng):
 def act(rng, rref_ids):
     """Do one random thing, and return how many calls that took."""
     to, seed, length = rng.randrange(WORKERS), rng.randrange(1 << 20), rng.choice(LENGTHS)
-    [call] = rng.choices(CALLS, weights=(12, 6, 1, 1))
+    [call] = rng.choices(CALLS, weights=(6, 4, 3, 1))
     rref_ids += 2 * (call in CALLS[2:])
     [what] = rng.choices(
         ("send", "fetch", "write", "forward", "relay", "forget", "drop", "time out"),
@@ -218,6 +221,87 @@ def calm(rank, calls, seed):
     return samples
 
 
+def act_on_refs_and_gradients(rng):
+    first, second, seed = rng.randrange(WORKERS), rng.randrange(WORKERS), rng.randrange(1 << 20)
+    if rng.random() < 0.5:
+        made = rpc.remote(first, make, (seed, rng.choice(LENGTHS)))
+        hold(seed, rpc.rpc_sync(second, rpc.RRef.to_here, (made,)))
+        return 2
+    x = torch.full((2,), 3.0, requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        squared = rpc.remote(first, torch.square, (x,))
+        rpc.autograd.backward(
+            context_id, [rpc.rpc_sync(second, rpc.RRef.to_here, (squared,)).sum()]
+        )
+        if (gradient := rpc.autograd.get_gradients(context_id)[x].tolist()) != [6, 6]:
+            wrong.append(f"the gradient is {gradient}")
+    return 2
+
+
+def member(rank, url, seed, log, counts, lives, orders):
+    """`lives` has twice the number of each rank's deaths, less one while it is being replaced."""
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    rpc.use_own()
+    memmap_rpc.enable(threshold=4096)
+    options = rpc.TensorPipeRpcBackendOptions(init_method=url, rpc_timeout=ROUND_SECONDS)
+    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=WORKERS, rpc_backend_options=options)
+    orders.send("joined")
+    rng = random.Random(f"{seed} {rank} {int(lives[rank])}")
+    while True:
+        while not (orders.poll() or wrong):
+            before = lives.tolist()
+            try:
+                is_plain = rng.random() < 0.9
+                counts[rank] += act(rng, 0) if is_plain else act_on_refs_and_gradients(rng)
+            except RuntimeError as error:
+                blamed = map(int, re.findall(r"call to worker(\d) failed", str(error)))
+                is_due = any(before[other] % 2 or before[other] != lives[other] for other in blamed)
+                if not (is_due or "set timeout (1 ms)" in str(error)):
+                    wrong.append(traceback.format_exc())
+        if orders.recv() == "leave":
+            return rpc.shutdown()
+        orders.send((wrong, own_memory(), len(os.listdir("/proc/self/fd"))))
+
+
+def replacing(calls, kills, seed, log=os.devnull):
+    """For each kill: the bytes of arenas, and worker 0's own memory and count of open files."""
+    rng, samples, workers = random.Random(seed), [], {}
+    counts, lives = (memmap_rpc.zeros(WORKERS, dtype=torch.long) for _ in range(2))
+    with processes() as start, tempfile.TemporaryDirectory() as folder:
+
+        def join(*ranks):
+            for rank in ranks:
+                ours, theirs = CONTEXT.Pipe()
+                args = rank, f"file://{folder}/store", seed, log, counts, lives, theirs
+                workers[rank] = start(member, *args), ours
+            for rank in ranks:
+                receive(workers[rank][1])
+
+        join(*range(WORKERS))
+        for number in range(1, kills + 1):
+            deadline = time.monotonic() + ROUND_SECONDS
+            while counts.sum() < number * calls / kills and time.monotonic() < deadline:
+                time.sleep(rng.uniform(0, 0.01))
+            reports, arenas = [], {}
+            for process, pipe in workers.values():
+                pipe.send("report")
+                reports.append(receive(pipe))
+                arenas.update(arena_files(process.pid))
+            if problems := [problem for report in reports for problem in report[0]]:
+                raise AssertionError(f"Before kill {number}: {problems[0]}")
+            samples.append((sum(arenas.values()), *reports[0][1:]))
+            lives[victim := rng.randrange(1, WORKERS)] += 1
+            workers[victim][0].kill()
+            join(victim)
+            lives[victim] += 1
+        for _, pipe in workers.values():
+            pipe.send("leave")
+        succeed(*(process for process, _ in workers.values()))
+    return int(counts.sum()), samples
+
+
 def grows(name, samples):
     quarter = max(1, len(samples) // 4)
     starts = range(0, len(samples), quarter)
@@ -235,7 +319,7 @@ def main():
     parser.add_argument("--tensorpipe", action="store_true", help="make no direct calls")
     parser.add_argument("--log", default=os.devnull, help="a file for the workers' stderr")
     given = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.jobs", "pytest"])
+    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.jobs", "memmap_rpc.rpc", "pytest"])
     start = time.monotonic()
     calls, memory = soak(given.calls, given.kills, given.seed, not given.tensorpipe, given.log)
     seconds = time.monotonic() - start
@@ -244,6 +328,14 @@ def main():
     heaps = memmap_rpc.spawn(calm, WORKERS, (given.calm, given.seed), timeout=60 + given.calm / 100)
     for rank, samples in enumerate(heaps):
         grew |= grows(f"worker {rank}'s own memory over {given.calm:,} calls in one group", samples)
+    calls, samples = replacing(given.calls, given.kills, given.seed, given.log)
+    print(f"{calls:,} calls and {given.kills} replacements in one group: no wrong byte, no hang")
+    shared, own, files = zip(*samples, strict=True)
+    grew |= grows("shared memory", shared) | grows("worker 0's own memory", own)
+    half = len(files) // 2
+    most = max(files[:half], default=max(files)), max(files[half:])
+    print("worker 0's open files, at most: {} in the first half and {} in the second".format(*most))
+    grew |= most[1] > most[0] + 30
     return "Memory grew after warm-up." if grew else 0
 
 

@@ -8,13 +8,18 @@ from pathlib import Path
 from harness import python
 
 import memmap_rpc
-from memmap_rpc import collectives, errors, parallel
+from memmap_rpc import collectives, errors, parallel, rpc
 
 PACKAGE = Path(memmap_rpc.__file__).parent
 
 PUBLIC = {
     memmap_rpc: """ReplayBuffer Weights by_value disable empty enable errors init is_shared share
         spawn stats zeros""",
+    rpc: """BackendType DistributedOptimizer RRef RemoteModule RpcBackendOptions
+        TensorPipeRpcBackendOptions WorkerInfo autograd functions get_rpc_timeout get_worker_info
+        init_rpc is_available remote rpc_async rpc_sync shutdown""",
+    rpc.autograd: "backward context get_gradients is_available",
+    rpc.functions: "async_execution",
     errors: """BrokenError ClosedError FormatError MemmapRpcError MismatchError OutOfMemoryError
         PeerError SharingError SharingWarning Stopped UnsupportedError""",
     memmap_rpc.ReplayBuffer: """add as_torchrl attach close extend extra load sample save stats stop
@@ -52,6 +57,12 @@ def test_layers_that_must_outlive_torchs_rpc_never_import_it():
         assert len(code) > 5 and not [word for word in forbidden if word in "".join(code)], layer
 
 
+def test_only_the_adapter_imports_torchs_rpc():
+    pattern = r"(?m)^\s*(from|import) torch\.distributed(\.| import .*)(rpc|autograd|optim)"
+    users = {p.parent.name for p in PACKAGE.rglob("*.py") if re.search(pattern, p.read_text())}
+    assert users == {"_torch_rpc"}
+
+
 def test_compiled_modules_follow_the_layers_and_have_stubs():
     contract = (PACKAGE.parent / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0]
     layers = [line.split(" | ") for line in re.findall(r'"(.*)"', contract)]
@@ -77,7 +88,7 @@ owners = [torch, torch._C, torch.Tensor, torch.UntypedStorage, torch.distributed
 owners += [rpc.PyRRef, rpc.internal._internal_rpc_pickler, tensordict.MemoryMappedTensor]
 before = [dict(vars(owner)) for owner in owners]
 from memmap_rpc import *
-from memmap_rpc import collectives, parallel
+from memmap_rpc import collectives, parallel, rpc as own
 print(threading.active_count(), [
     name for owner, old in zip(owners, before) for name in old if vars(owner)[name] is not old[name]
 ])
