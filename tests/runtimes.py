@@ -9,7 +9,7 @@ import torch
 from harness import CONTEXT, DEADLINE, processes
 
 from memmap_rpc._codec import encode, pack
-from memmap_rpc._runtime import Runtime
+from memmap_rpc._runtime import Runtime, choose_as_run_says
 from memmap_rpc._util import deadlines
 
 here = {}  # The runtime of a process that `workers` started.
@@ -17,6 +17,7 @@ here = {}  # The runtime of a process that `workers` started.
 
 @contextlib.contextmanager
 def runtime(name):
+    choose_as_run_says()  # An earlier test in this process may have left other settings.
     started = Runtime(name, f"memmap_rpc/test/{secrets.token_hex(8)}/")
     started.start()
     try:

@@ -125,7 +125,7 @@ def worker(rank, orders, log, rref_ids):
         number, meeting, seed, quota, victim, direct = order
         memmap_rpc.enable(threshold=4096, direct=direct)
         # Torch counts its groups and its barriers, and a new worker starts both at 0.
-        rpc._init_counter = number
+        torch.distributed.rpc._init_counter = number
         rpc.api._all_gather_sequence_id.clear()
         join_locally(f"worker{rank}", rank, WORKERS, f"file://{meeting}", ["uv"])
         # The survivors still know the RRefs of this rank's dead, and torch hangs if an id recurs.

@@ -1,11 +1,11 @@
 """Gradients and trained weights across workers equal those of one process, or there is an error."""
 
+import asyncio
 import copy
 import gc
 import random
 import threading
 import time
-import warnings
 import weakref
 
 import pytest
@@ -16,6 +16,7 @@ from harness import (
     DEADLINE,
     EXAMPLES,
     MIB,
+    adopting,
     die,
     eventually,
     fragile_world,
@@ -135,7 +136,6 @@ def test_modules_sparse_tensors_and_large_activations_carry_gradients_on_the_fas
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 2))
     alone, x = copy.deepcopy(model), torch.randn(MIB, 2, requires_grad=True)
     sparse = torch.eye(2).to_sparse().requires_grad_()
-    via_sync(1, warnings.simplefilter, "ignore")  # That the caller will not see the ReLU's write.
     alone(x * 1).sum().backward()
     with rpc.autograd.context() as context_id:
         roots = [via_sync(1, applied, model, x * 1).sum(), via_sync(1, torch.sparse.sum, sparse)]
@@ -170,11 +170,23 @@ def tripled_by_callback(x):
     )
 
 
-@world(**OWN)
+async def rest_in(mode, seconds):
+    with mode():
+        await asyncio.sleep(seconds)
+        return torch.is_grad_enabled()
+
+
+@world(noisy=True, **OWN)
 def test_context_follows_coroutines_and_callbacks():
     x = torch.ones(1, requires_grad=True)
+    overlapping = [rpc.rpc_async(1, rest_in, (torch.no_grad, seconds)) for seconds in (0.02, 0.2)]
+    with pytest.raises(RuntimeError, match="Cannot await inside"):
+        via_sync(1, rest_in, torch.inference_mode, 0.01)
     with rpc.autograd.context() as context_id:
-        loss = via_sync(1, tripled_by_callback, via_sync(1, doubled_later, x))
+        doubled = torch.futures.collect_all([rpc.rpc_async(1, doubled_later, (x,))])
+        loss = doubled.then(lambda done: via_sync(1, tripled_by_callback, done.wait()[0].wait()))
+        assert torch.futures.wait_all(overlapping) == [False, False]
+        loss = via_sync(1, doubled_later, loss.wait()) / 2
         rpc.autograd.backward(context_id, [loss])
         assert rpc.autograd.get_gradients(context_id)[x] == 6
 
@@ -234,6 +246,23 @@ def test_context_ends_in_every_worker_with_its_block_or_its_maker():
     eventually(lambda: via_sync(1, leftovers) == (1, 0))
     kill(2)
     eventually(lambda: via_sync(1, leftovers) == (0, 0))
+
+
+@adopting
+@world(**OWN)
+def test_buffer_can_be_refilled_between_passes_but_not_before_its_own():
+    x, buffers = torch.ones(1, requires_grad=True), [torch.ones(MIB), torch.ones(MIB)]
+    with rpc.autograd.context() as context_id:
+        for value in (1, 2):
+            rpc.autograd.backward(
+                context_id, [via_sync(1, torch.mul, buffers[0].fill_(value), x)[0]]
+            )
+        assert rpc.autograd.get_gradients(context_id)[x] == 3
+        losses = [via_sync(1, torch.mul, buffer, x)[0] for buffer in buffers]
+        rpc.autograd.backward(context_id, losses[:1])
+        buffers[1].zero_()
+        with pytest.raises(MemmapRpcError, match="changed in place"):
+            rpc.autograd.backward(context_id, losses[1:])
 
 
 class Repacked:

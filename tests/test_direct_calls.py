@@ -12,6 +12,7 @@ from harness import (
     CALLS,
     DEADLINE,
     ON_THE_RUNTIME,
+    TORCHS,
     eventually,
     fragile_world,
     identity,
@@ -24,6 +25,7 @@ from harness import (
 )
 
 import memmap_rpc
+from memmap_rpc._launch import substitutes
 
 gate = threading.Event()
 
@@ -72,9 +74,8 @@ def test_stats_count_each_route(route):
         lambda: via_remote(1, int),
         lambda: via_sync(1, identity, rpc.RRef(1)),
     ):
-        assert routes_of(action) == ((1, 0) if route == "direct" else (0, 1))
-    assert routes_of(profiled) == (0, 1)
-    assert routes_of(in_context) == (0, 1)
+        assert routes_of(action) == ((1, 0) if route != "tensorpipe" else (0, 1))
+    assert routes_of(profiled) == routes_of(in_context) == ((1, 0) if route == "own" else (0, 1))
 
 
 def raise_it(kind):
@@ -145,7 +146,7 @@ def relay_a_failure():
     return rpc.rpc_async(1, raise_it, (ValueError,))
 
 
-@world(noisy=True)
+@world(noisy=True, routes=TORCHS)
 def test_relayed_failure_is_raised_in_a_caller_that_is_not_enabled():
     memmap_rpc.disable()
     for call in CALLS:
@@ -153,10 +154,14 @@ def test_relayed_failure_is_raised_in_a_caller_that_is_not_enabled():
             call(1, relay_a_failure)
 
 
+def set_default_timeout(seconds):
+    (substitutes if rpc.is_own else rpc)._set_rpc_timeout(seconds)
+
+
 @world(noisy=True)
 def test_default_and_per_call_timeouts():
     via_sync(1, int)
-    rpc._set_rpc_timeout(0.2)
+    set_default_timeout(0.2)
     try:
         for call in (via_sync, via_async):
             with pytest.raises(RuntimeError, match=r"timeout \(200 ms\)"):
@@ -164,7 +169,7 @@ def test_default_and_per_call_timeouts():
         assert rpc.rpc_sync(1, time.sleep, (0.3,), timeout=0) is None
         assert rpc.rpc_async(1, time.sleep, (0.3,), timeout=DEADLINE).wait() is None
     finally:
-        rpc._set_rpc_timeout(DEADLINE)
+        set_default_timeout(DEADLINE)
     via_sync(1, open_gate)
     assert [via_sync(1, identity, i) for i in range(5)] == list(range(5))  # No late reply.
 
@@ -275,7 +280,7 @@ def ends_of(data):
 
 @world(routes=ON_THE_RUNTIME)
 def test_a_gigabyte_of_plain_bytes():
-    size = 10**9
+    size, before = 10**9, memmap_rpc.stats().direct_calls
     assert via_sync(1, ends_of, b"ab".ljust(size - 2, b"\0") + b"yz") == (
         size,
         b"ab",
@@ -283,7 +288,7 @@ def test_a_gigabyte_of_plain_bytes():
         size - 4,
     )
     assert via_async(1, bytes, 10**7) == bytes(10**7)
-    assert memmap_rpc.stats().direct_calls == 2
+    assert memmap_rpc.stats().direct_calls == before + 2
 
 
 def switch_off_gradients():

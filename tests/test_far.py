@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import time
 
+import psutil
 import pytest
 import torch
 import zmq
@@ -115,11 +116,16 @@ def knock(address):
     hello = b"H\x02" + bytes(16) + address.encode() + b" stranger stranger"
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.set(zmq.RCVTIMEO, 1000 * DEADLINE)
+        socket.set(zmq.ROUTING_ID, b"-" * 17)
         socket.connect(address.split("|")[2])
         for message in (call, b"", hello, b"P" + bytes(32), call, hello, call, call):
             socket.send(message)
         answers = (answer for answer in iter(socket.recv, None) if answer)
         return [next(answers)[:1] for _ in range(4)]
+
+
+def routes():
+    return list(state.group.runtime._gateway._callers)
 
 
 def send_a_bomb(to):
@@ -137,6 +143,8 @@ def test_worker_without_the_key_is_refused_before_anything_is_unpickled(cluster)
     (puppet := cluster.puppet(FAR)).do(join, URL, FAR)
     puppet.do(send_a_bomb, 0)
     assert not puppets[0].do(is_untouched)
+    # A caller is known by its route, so that must not be one of ZeroMQ's own, which count up.
+    assert {len(route) for route in puppets[0].do(routes)} == {17}
 
 
 def entangle():
@@ -157,13 +165,18 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).usleep(round(1e6 * seconds))
 
 
+def call_a_busy_worker():
+    calls = [rpc.rpc_async(FAR, hold_the_gil, (1.5,))]
+    torch.futures.wait_all(calls + [rpc.rpc_async(FAR, int) for _ in range(5000)])
+
+
 def fetch_kept():
     return kept["x"].to_here()
 
 
 def test_silent_host_is_noticed_and_stays_out_until_it_is_replaced(cluster):
     first, second, far = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
-    first.do(via_sync, FAR, hold_the_gil, 1.5)  # A busy worker is not a silent one.
+    first.do(call_a_busy_worker)  # A busy worker is not a silent one.
     first.do(entangle)
     cluster.set_link("down")
     first.do(check_released)
@@ -174,6 +187,18 @@ def test_silent_host_is_noticed_and_stays_out_until_it_is_replaced(cluster):
     (far := cluster.puppet(FAR)).do(join, URL, FAR)
     assert first.do(via_sync, FAR, abs, -1) == far.do(via_sync, NEAR, abs, -1) == 1
     all_do([first, second, far], shutdown)
+
+
+def test_replacement_does_not_wait_for_a_predecessor_that_the_group_has_given_up(cluster):
+    first, second, far = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
+    first.do(via_sync, FAR, int)
+    for child in psutil.Process(far.process.pid).children():
+        child.suspend()
+    with pytest.raises(BrokenError):
+        first.do(via_sync, FAR, int)
+    (moved := cluster.puppet(NEAR, MEMMAP_RPC_HEARTBEAT_TIMEOUT="1000")).do(join, URL, FAR)
+    assert second.do(via_sync, FAR, abs, -1) == 1
+    all_do([first, second, moved], shutdown)
 
 
 def pass_on_and_exit():

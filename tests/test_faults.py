@@ -16,6 +16,7 @@ from harness import (
     DEADLINE,
     MIB,
     ON_THE_RUNTIME,
+    TORCHS,
     add_one,
     adopting,
     arena_files,
@@ -238,7 +239,7 @@ def test_pool_gives_its_memory_back_and_threads_rest_when_idle():
 
 
 @adopting
-@world(max_bytes=4 * MIB, noisy=True)
+@world(max_bytes=4 * MIB, noisy=True, routes=TORCHS)
 def test_max_bytes_frees_idle_blocks_then_falls_back_or_raises():
     for size in (3 * MIB, MIB, 2 * MIB):  # Each fits only once the one before it is freed.
         assert memmap_rpc.empty(size, dtype=torch.uint8).numel() == size
@@ -393,7 +394,7 @@ def stay_stock():
     pass
 
 
-@fragile_world(setups={1: stay_stock}, routes=ON_THE_RUNTIME)
+@fragile_world(setups={1: stay_stock}, routes=["direct"])
 def test_callee_that_is_not_enabled_gets_copies_or_a_clear_error():
     for call in CALLS:
         assert call(1, total, torch.ones(3)) == 3
@@ -407,7 +408,7 @@ def test_callee_that_is_not_enabled_gets_copies_or_a_clear_error():
     assert via_sync(1, kept_total) == 1
 
 
-@fragile_world(setups={0: stay_stock}, routes=ON_THE_RUNTIME)
+@fragile_world(setups={0: stay_stock}, routes=["direct"])
 def test_caller_that_is_not_enabled_gets_copies_or_a_clear_error():
     for call in CALLS:
         assert call(1, identity, torch.ones(3)).tolist() == [1, 1, 1]

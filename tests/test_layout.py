@@ -15,7 +15,7 @@ PACKAGE = Path(memmap_rpc.__file__).parent
 PUBLIC = {
     memmap_rpc: """ReplayBuffer Weights by_value disable empty enable errors init is_shared share
         spawn stats zeros""",
-    rpc: """BackendType DistributedOptimizer RRef RemoteModule RpcBackendOptions
+    rpc: """BackendType DistributedOptimizer PyRRef RRef RemoteModule RpcBackendOptions
         TensorPipeRpcBackendOptions WorkerInfo autograd functions get_rpc_timeout get_worker_info
         init_rpc is_available remote rpc_async rpc_sync shutdown""",
     rpc.autograd: "backward context get_gradients is_available",

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 import threading
 import time
@@ -11,7 +12,9 @@ import torch
 from harness import (
     CALLS,
     DEADLINE,
+    MIB,
     add_one,
+    fragile_world,
     identity,
     keep,
     kept,
@@ -25,7 +28,7 @@ from harness import (
 )
 
 import memmap_rpc
-from memmap_rpc.errors import SharingError
+from memmap_rpc.errors import OutOfMemoryError, SharingError
 
 OWN = {"routes": ["own"]}
 
@@ -169,6 +172,26 @@ def test_bad_arguments_are_named():
         for call in (rpc.rpc_sync, rpc.rpc_async, rpc.remote):
             with pytest.raises(error, match=text):
                 call(*arguments)
+
+
+@world(max_bytes=4 * MIB, noisy=True, **OWN)
+def test_copy_that_finds_no_shared_memory_raises_and_loses_nothing():
+    with pytest.raises(OutOfMemoryError, match="max_bytes is 4 MiB"):
+        via_sync(1, len, memmap_rpc.by_value(torch.ones(2 * MIB)))
+    rref = rpc.remote(1, torch.ones, (2 * MIB,))
+    with pytest.raises(SharingError, match="no shared memory"):
+        rref.to_here()
+    assert rref.rpc_sync().sum() == 2 * MIB
+
+
+@fragile_world(**OWN)
+def test_ctrl_c_ends_every_kind_of_wait():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    call = rpc.rpc_async(1, time.sleep, (DEADLINE,))
+    for wait in (call.then(id).wait, lambda: torch.futures.wait_all([call])):
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
 
 
 def use_both(rank):

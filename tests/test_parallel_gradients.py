@@ -152,7 +152,9 @@ def test_gradient_that_would_be_lost_is_an_error():
     with pytest.raises(RuntimeError, match="Tensor of shape .* not an argument"):
         scaled_by_rref(x, rpc.RRef(torch.ones(1, requires_grad=True))).backward()
     with autograd.context() as context_id, pytest.raises(RuntimeError, match="worker1.*an RRef"):
-        autograd.backward(context_id, applied_by_rref(rpc.RRef(layer), x))
+        # In our own contexts, an RRef of this worker's module does carry its gradients.
+        stranger = rpc.remote(1, nn.Linear, (1, 1)) if rpc.is_own else rpc.RRef(layer)
+        autograd.backward(context_id, applied_by_rref(stranger, x))
     with pytest.raises(RuntimeError, match="called backward"):
         train_inside(layer, x)
     result = applied(layer, batch := share(torch.ones(2, 1)))
@@ -165,8 +167,9 @@ def test_gradient_that_would_be_lost_is_an_error():
         squares(by_value(x))
     with pytest.raises(MemmapRpcError, match="create_graph"):
         torch.autograd.grad(squares(x), x, create_graph=True)
-    with autograd.context(), pytest.raises(RuntimeError, match="parameter.clone"):
-        weight_of(layer)
+    if not rpc.is_own:
+        with autograd.context(), pytest.raises(RuntimeError, match="parameter.clone"):
+            weight_of(layer)
     weight_of(layer)[0].sum().backward()
     assert layer.weight.grad == 1
     with torch.no_grad():

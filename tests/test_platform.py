@@ -20,7 +20,7 @@ for module in (os, fcntl):
             delattr(module, name)
 
 import memmap_rpc, torch
-from harness import rpc
+from torch.distributed import rpc
 
 
 def main(rank, folder):

@@ -238,7 +238,7 @@ def forks():
     return int(rpc._rref_context_get_debug_info()["num_forks"])
 
 
-@world(routes=ON_THE_RUNTIME)
+@world(routes=["direct"])
 def test_torchs_rref_is_forked_once_however_often_it_is_passed():
     rref = rpc.RRef(torch.ones(1))
     seen = {via_sync(1, str, rref) for _ in range(50)}  # The text has the fork's id.
@@ -259,7 +259,7 @@ def test_dead_holders_refs_are_released_and_a_dead_owner_is_named():
             use()
 
 
-@fragile_world(routes=ON_THE_RUNTIME)
+@fragile_world(routes=["direct"])
 def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
     rref = new_rref(1)
     for _ in range(3):
@@ -277,7 +277,7 @@ def test_owner_keeps_a_value_only_while_its_ref_has_a_holder():
     assert via_sync(1, labels_alive) == {1} and rref.confirmed_by_owner()
     late = rpc.remote(1, Value, (2, 0.3), timeout=0.01)
     with pytest.raises(RuntimeError, match="RPC ran for more than"):
-        late._get_future().wait()
+        late._owner.creation_of(late).wait()
     with pytest.raises(RuntimeError, match="RRef creation"):
         late.to_here()
     eventually(lambda: via_sync(1, labels_alive) == {1, 2})
@@ -297,7 +297,7 @@ def gradient(rref, context):
     return rpc.autograd.get_gradients(context)[rref.local_value()].tolist()
 
 
-@world(routes=ON_THE_RUNTIME)
+@world(routes=["direct"])
 def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
     rref = rpc.remote(1, weight)
     assert isinstance(rref, rpc.PyRRef) and not isinstance(rref, rpc.RRef)
@@ -325,7 +325,7 @@ def stay_stock():
     pass
 
 
-@fragile_world(3, setups={2: stay_stock}, routes=ON_THE_RUNTIME)
+@fragile_world(3, setups={2: stay_stock}, routes=["direct"])
 def test_worker_that_is_not_enabled_can_be_given_a_ref():
     rref = rpc.remote(1, Value, (1, 0.2))
     via_sync(2, keep, rref)

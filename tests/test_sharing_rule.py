@@ -9,6 +9,7 @@ from harness import (
     CALLS,
     DEADLINE,
     MIB,
+    TORCHS,
     add_one,
     adopting,
     drop_kept,
@@ -211,7 +212,7 @@ def meta_tensor():
     return torch.empty(3, device="meta")
 
 
-@world(noisy=True)
+@world(noisy=True, routes=TORCHS)
 def test_other_devices_keep_stock_errors():
     with pytest.raises(RuntimeError, match="only supports CPU tensors"):
         via_sync(1, identity, meta_tensor())

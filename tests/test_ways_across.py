@@ -10,6 +10,7 @@ from harness import (
     CALLS,
     DEADLINE,
     MIB,
+    TORCHS,
     add_one,
     get_kept,
     identity,
@@ -85,7 +86,7 @@ def script_add(x: torch.Tensor, amount: int) -> torch.Tensor:
     return x.add_(amount)
 
 
-@world()
+@world(routes=TORCHS)
 def test_script_function_loses_no_write():
     for call in CALLS:
         for tensor in (live(), memmap_rpc.zeros(3)):
@@ -251,7 +252,7 @@ def reduce_custom(_):
     return str, ("reduced",)
 
 
-@world()
+@world(routes=TORCHS)
 def test_reducers_registered_with_torch_are_kept():
     rpc.internal._internal_rpc_pickler._register_reducer(Custom, reduce_custom)
     for call in CALLS:
@@ -275,7 +276,7 @@ def test_nothing_that_is_held_changes_when_blocks_are_reused():
         assert via_sync(rank, memmap_rpc.stats).bytes_pooled < 20 * MIB
 
 
-@world(noisy=True)
+@world(noisy=True, routes=TORCHS)
 def test_disable_restores_stock_meaning_and_keeps_what_is_shared():
     shared = memmap_rpc.zeros(3)
     via_sync(1, keep, shared)
@@ -312,7 +313,7 @@ def test_rref_of_a_view_or_a_parameter_gives_the_same_memory():
     view = parameter.detach().view(1, 2)
     for value in (view, parameter, [view]):  # Torch gives each of these RRefs a static type.
         via_sync(1, add_one_through, rpc.RRef(value))
-    with torch.distributed.autograd.context():
+    with rpc.autograd.context():
         via_sync(1, add_one_through, rpc.RRef(view))
     assert parameter.tolist() == [4, 4]
 
@@ -326,7 +327,7 @@ def add_one_by_script(rref):
     rpc.remote(0, script_value, (rref,)).to_here().add_(1)
 
 
-@world()
+@world(routes=TORCHS)
 def test_script_function_passes_on_the_shared_value_of_an_rref():
     view = memmap_rpc.zeros(2).view(2)
     via_sync(1, add_one_by_script, rpc.RRef(view))

@@ -42,8 +42,8 @@ class CarrierNeededError(SharingError):
     """The message has a tensor that only another transport can take."""
 
 
-class _NoRoomForCopy(Exception):
-    pass
+class NoRoomForCopyError(CarrierNeededError, OutOfMemoryError):
+    """The same, because there is no shared memory for a copy."""
 
 
 cdef class Message:
@@ -66,9 +66,9 @@ cpdef Message pack(Encoded encoded, policy):
         return message
     try:
         return _Packer(policy, not (policy.far and policy.has_carrier)).pack(encoded)
-    except _NoRoomForCopy as shortage:
+    except NoRoomForCopyError:
         if not policy.has_carrier:
-            raise CarrierNeededError(str(shortage)) from None
+            raise
     totals.fallbacks[NO_MEMORY] += 1
     return _Packer(policy, False).pack(encoded)
 
@@ -283,7 +283,7 @@ cdef class _Packer:
             region = function(*args)
         except OutOfMemoryError as error:
             if self.may_copy:
-                raise _NoRoomForCopy(error) from None
+                raise NoRoomForCopyError(*error.args) from None
             raise
         self.weight += region.nbytes
         return region

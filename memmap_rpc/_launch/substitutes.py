@@ -26,7 +26,6 @@ def install() -> None:
         get_worker_info=rpc.get_worker_info, get_worker_infos=_get_worker_infos
     )
     private = {
-        "PyRRef": rpc.RRef,
         "_get_current_rpc_agent": lambda: agent,
         "_is_current_rpc_agent_set": lambda: state.group is not None,
     }

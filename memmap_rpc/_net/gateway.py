@@ -7,6 +7,7 @@ Both ends of a connection show that they have the group's key before either read
     caller  PROOF      another signature of the same
     callee  WELCOME
 
+The callee then knows the caller by its route, which the caller chooses so that nobody can guess it.
 ZeroMQ's own CURVE would do that too, but it also encrypts, and so copies every tensor.
 A connection is never made again by itself, since a call might then be lost unnoticed.
 """
@@ -94,6 +95,7 @@ class Gateway:
 
         try:
             socket = self._new_socket(zmq.DEALER, endpoint.rpartition(":")[0].removeprefix("tcp:"))
+            socket.set(zmq.ROUTING_ID, b"-" + _nonce())
             events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
             socket.connect(endpoint)
         except zmq.ZMQError as error:
@@ -122,6 +124,7 @@ class Gateway:
         for option, value in (
             (zmq.IPV6, ":" in ip),
             (zmq.LINGER, 0),
+            (zmq.RCVHWM, 0),  # With a full queue, it would stop reading heartbeats too.
             (zmq.HEARTBEAT_IVL, patience // 4),
             (zmq.HEARTBEAT_TIMEOUT, patience - patience // 4),
             (zmq.CONNECT_TIMEOUT, patience),
@@ -136,7 +139,7 @@ class Gateway:
 
     def _on_caller_says(self, route: bytes, text: bytes) -> None:
         if (caller := self._callers.get(route)) is None:
-            if text.startswith(HELLO):
+            if text.startswith(HELLO) and len(route) == 1 + _NONCE_BYTES:
                 self._greet(route, text)
             return
         proof, label = self._proofs.pop(route, (b"", b""))

@@ -40,6 +40,7 @@ class Group:
             self.infos[member.name] = self.infos[member.rank] = info
             self.peers[member.name] = self.peers[member.rank] = peer
         if before is not peer:
+            before.is_replaced = True
             before.declare_dead()
 
     def remove(self, member: Member) -> None:

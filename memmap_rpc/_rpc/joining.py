@@ -22,7 +22,7 @@ from memmap_rpc._rpc.group import Group, state
 from memmap_rpc._rpc.host import OwnHost
 from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions
 from memmap_rpc._rpc.workers import Member, WorkerInfo
-from memmap_rpc._runtime import Runtime
+from memmap_rpc._runtime import CallFuture, Peer, Runtime, fail
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError, PeerError
 
@@ -74,7 +74,8 @@ class Joiner:
             if earlier_one_lives():
                 return False
             raise TimeoutError(
-                f"{str(error).partition(' within')[0]} within {self._timeout:g} s."
+                f"{str(error).partition(' within')[0]} within {self._timeout:g} s. Each rank must "
+                "be started exactly once, with the same init_method."
             ) from None
         names, hosts = [card[0] for card in cards], {card[1] for card in cards}
         problem = next(self._problems(cards), None)
@@ -146,37 +147,35 @@ class Joiner:
             self._check_vacant(others)
             for member in others:
                 group.add(member)
-            self._ask(group, [*living, *others], _welcome, *group.itself)
+            for each in self._ask(group, [*living, *others], _welcome, *group.itself).items():
+                _answer_of(*each)
         return True
 
     def _living(self, group: Group, members: Iterable[Member]) -> list[Member]:
-        answers = self._ask(group, members, _vouch, group.name)
-        for member, answer in answers.items():
-            if answer not in (None, network.signature(f"vouch {group.name}")):
-                raise MismatchError(f"{member.name} {_OTHER_KEY}")
-        return [member for member, answer in answers.items() if answer is not None]
+        # The predecessor comes last: if its host is silent, the others may know that already.
+        ordered = sorted(members, key=lambda member: member.rank == self._info.id)
+        living, dead = [], set[str]()
+        for member, call in self._ask(group, ordered, _vouch, group.name).items():
+            if member.address in dead:
+                group.runtime.peer(member.address, member.name).declare_dead()
+            elif (answer := _answer_of(member, call)) is not None:
+                if answer[0] != network.signature(f"vouch {group.name}"):
+                    raise MismatchError(f"{member.name} {_OTHER_KEY}")
+                living.append(member)
+                dead.update(answer[1])
+        return living
 
     def _ask(
         self, group: Group, members: Iterable[Member], func: Any, *args: Any
-    ) -> dict[Member, Any]:
-        """The answers of those that are not gone."""
-        calls = {
-            member: group.runtime.peer(member.address, member.name).serve(func, args, self._left())
-            for member in members
-        }
-        answers = {}
-        for member, call in calls.items():
-            try:
-                answers[member] = call.wait()
-            except BrokenError:
-                pass
-            except PeerError:
-                raise
-            except RuntimeError as error:
-                raise TimeoutError(
-                    f"{member.name} is alive, but does not answer: {error}"
-                ) from None
-        return answers
+    ) -> dict[Member, CallFuture]:
+        """A silent host takes as long as a missed heartbeat to count as gone."""
+        calls = {}
+        for member in members:
+            peer = group.runtime.peer(member.address, member.name)
+            seconds = max(self._timeout, 2 * network.patience() if peer.is_far else 0)
+            calls[member] = group.runtime.host.future_class()
+            group.runtime.pool.submit(_relay, (peer, func, args, seconds, calls[member]))
+        return calls
 
     def _check_vacant(self, living: Iterable[Member]) -> None:
         for member in living:
@@ -226,11 +225,33 @@ def _latest(log: list[Member]) -> list[Member]:
     return sorted({member.rank: member for member in log}.values())
 
 
-def _vouch(name: str) -> str | None:
+def _relay(peer: Peer, func: Any, args: Any, seconds: float, future: CallFuture) -> None:
+    """Sending to a far worker waits for the handshake, so each has a thread."""
+    try:
+        future.set_result(peer.serve(func, args, seconds).wait())
+    except Exception as error:
+        fail(future, error)
+
+
+def _answer_of(member: Member, call: CallFuture) -> Any:
+    """None if the member is gone."""
+    try:
+        return call.wait()
+    except BrokenError:
+        return None
+    except PeerError:
+        raise
+    except RuntimeError as error:
+        raise TimeoutError(f"{member.name} is alive, but does not answer: {error}") from None
+
+
+def _vouch(name: str) -> tuple[str, list[str]] | None:
+    """A sign of this worker's key, and the addresses of the members that it counts as dead."""
     group = state.group
     if group is None or group.name != name or group.ended.done():
         return None
-    return network.signature(f"vouch {name}")
+    dead = [peer.address for peer in {*group.peers.values()} if peer.is_dead]
+    return network.signature(f"vouch {name}"), dead
 
 
 def _welcome(*member: Any) -> None:

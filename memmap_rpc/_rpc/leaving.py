@@ -19,7 +19,7 @@ from memmap_rpc._rpc.group import Group, state
 from memmap_rpc._rpc.workers import Member
 from memmap_rpc._runtime import CallFuture, Later, Peer, collect_all, collect_all_hook
 from memmap_rpc._util import deadlines
-from memmap_rpc.errors import BrokenError, MemmapRpcError
+from memmap_rpc.errors import MemmapRpcError, PeerError
 
 # How long an abrupt shutdown, or the interpreter's exit, waits for the functions that are running.
 ABRUPT_SECONDS = 2.0
@@ -61,7 +61,7 @@ def await_everyone(group: Group, deadline: float) -> None:
     for rank in group.ranks():
         if rank == group.info.id:
             break
-        with contextlib.suppress(BrokenError):
+        with contextlib.suppress(PeerError):
             _wait(group.peers[rank], _start(group.peers[rank], _until_ended, deadline))
             return
     before = None
@@ -77,7 +77,7 @@ def say_goodbye(group: Group, deadline: float) -> None:
     peers = {*group.peers.values()} - {runtime.itself}
     calls = {peer: _start(peer, _forget, deadline, *group.itself) for peer in peers}
     for peer, call in calls.items():
-        with contextlib.suppress(BrokenError):
+        with contextlib.suppress(PeerError):
             _wait(peer, call)
     _until_idle(group, deadline)
 
@@ -86,7 +86,7 @@ def _count_calls(group: Group, deadline: float) -> dict[Peer, int]:
     calls = {peer: _start(peer, _calls_made, deadline) for peer in {*group.peers.values()}}
     counts = {}
     for peer, call in calls.items():
-        with contextlib.suppress(BrokenError):
+        with contextlib.suppress(PeerError):
             counts[peer] = _wait(peer, call)
     return counts
 

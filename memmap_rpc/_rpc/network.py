@@ -34,7 +34,7 @@ def new_gateway(group_name: str, store_host: str | None, *, spans_networks: bool
             f"The other hosts could not reach this worker at {ip}. Name the network interface "
             f"that they can reach in {_INTERFACE_VARIABLES[0]}."
         )
-    return Gateway(ip, signature(f"connect {group_name}").encode(), _patience())
+    return Gateway(ip, signature(f"connect {group_name}").encode(), patience())
 
 
 def _own_ip(store_host: str | None) -> str:
@@ -58,7 +58,7 @@ def _own_ip(store_host: str | None) -> str:
         return str(probe.getsockname()[0])
 
 
-def _patience() -> float:
+def patience() -> float:
     text = os.environ.get(_PATIENCE, "30")
     try:
         if 0.1 <= (seconds := float(text)) <= 86_400:

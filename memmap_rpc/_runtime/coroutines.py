@@ -6,7 +6,8 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Coroutine
+import types
+from collections.abc import Coroutine, Generator
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ import torch
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._util.threads import start_thread
+from memmap_rpc.errors import MemmapRpcError
 
+_DEVICES = "cpu", "cuda"
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
@@ -42,8 +45,40 @@ def start(
     return future
 
 
+def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    async def run() -> Any:
+        return await _with_own_grad_mode(coroutine)
+
+    return asyncio.Task(run(), loop=loop, **options)
+
+
+@types.coroutine
+def _with_own_grad_mode(coroutine: Any) -> Generator[Any, Any, Any]:
+    """Torch's modes belong to the thread, so one task's `no_grad` would hold for all the others."""
+    resume, value, is_on = coroutine.send, None, True
+    while True:
+        try:
+            torch.set_grad_enabled(is_on)
+            awaited = resume(value)
+        except StopIteration as end:
+            return end.value
+        finally:
+            is_on = torch.is_grad_enabled()
+            torch.set_grad_enabled(True)
+        try:
+            if torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, _DEVICES)):
+                raise MemmapRpcError(
+                    "Cannot await inside torch.inference_mode or torch.autocast: the mode would "
+                    "apply to other calls on the event loop. End the block before the await."
+                )
+            resume, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
+
+
 @functools.cache
 def _loop(_: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    loop.set_task_factory(_new_task)
     start_thread("event loop", loop.run_forever)
     return loop

@@ -22,8 +22,8 @@ collect_all_hook = Hook(torch._C, "_collect_all")
 class CallFuture(torch.futures.Future[Any]):
     """A future that Python completes. Torch's C++ code cannot tell that such a one has failed.
 
-    If it belongs to a call, a thread that waits for it reads the reply itself, and yields to
-    Ctrl-C. Its callbacks run in the runtime's pool.
+    Waiting for it yields to Ctrl-C. If it belongs to a call, a thread that waits reads the reply
+    itself, and its callbacks run in the runtime's pool.
     """
 
     call: Call | None = None
@@ -36,6 +36,10 @@ class CallFuture(torch.futures.Future[Any]):
     def wait(self) -> Any:
         if self.call is not None:
             self.call.wait()
+        elif not self.done():
+            (ended := threading.Lock()).acquire()
+            _Native.add_done_callback(self, lambda _: ended.release())
+            ended.acquire()
         return _Native.wait(self)
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -79,9 +83,9 @@ def _raise(failure: Failure, _: object) -> NoReturn:
 
 def collect_all(futures: list[Any]) -> Any:
     """Torch's, which ends at the first failure, taught to see the failure of a CallFuture."""
-    if not any(isinstance(future, CallFuture) for future in futures):
+    if not (kinds := {type(future) for future in futures if isinstance(future, CallFuture)}):
         return collect_all_hook.stock(futures)
-    combined, undecided = CallFuture(), threading.Lock()
+    combined, undecided = (kinds - {CallFuture} or kinds).pop()(), threading.Lock()
 
     def complete(done: Any, is_last: bool = False) -> None:
         try:

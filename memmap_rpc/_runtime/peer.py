@@ -18,7 +18,7 @@ from memmap_rpc._runtime.refs import Ref
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._util import deadlines, timer
 from memmap_rpc._util.deadlines import NEVER
-from memmap_rpc.errors import PeerError
+from memmap_rpc.errors import BrokenError, PeerError
 
 if TYPE_CHECKING:
     from memmap_rpc._runtime.owned import Owned
@@ -41,6 +41,7 @@ class Peer(Caller):
         self.address, self.name = address, name
         # Nobody listens at its address any more or, if it is far, a connection to it has ended.
         self.is_dead = False
+        self.is_replaced = False
         self.is_reaped = False  # It is dead, and all that it sent has been read.
         self.holdings: dict[int, Owned] = {}  # Its tokens for this worker's values.
         self.refusal: object = None  # Why a far one hung up, if it said.
@@ -117,6 +118,8 @@ class Peer(Caller):
     def _failure(self, cause: object) -> Exception:
         if self.runtime.is_closed:
             return CutOffError(f"The call to {self.name} was cut off: this process shut down.")
+        if self.is_replaced:
+            return BrokenError(f"{failures.gone(self.name)} Its replacement has none of its RRefs.")
         if cause is None:
             return failures.gone(self.name, self.is_far)
         return PeerError(f"The call to {self.name} failed. {cause}")

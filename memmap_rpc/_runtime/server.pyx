@@ -7,7 +7,7 @@ from types import CoroutineType
 import torch
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import CarrierNeededError, Policy
+from memmap_rpc._codec import CarrierNeededError, Policy, Reason
 from memmap_rpc._memory import SharedTensor
 from memmap_rpc._runtime import coroutines, diagnostics, kinds, lending
 from memmap_rpc._runtime.autograd import Context
@@ -47,7 +47,9 @@ cpdef execute(Delivery request, carried=(), relay=None):
             diagnostics.check_buffers(request, func, args)
         result = func(*args, **kwargs) if relay is None else relay(func, args, kwargs)
         if request.copies and (reason := request.written_copy()):
-            diagnostics.warn_of_write(reason, func, args)
+            # In a context, such a write is an in-place layer, whose gradient does go back.
+            if request.scope is None or reason is not Reason.GRADIENT:
+                diagnostics.warn_of_write(reason, func, args)
     finally:
         request.copies = ()
     return result if getattr(func, ASYNC_MARK, None) is None else later(result)

@@ -9,9 +9,12 @@ from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc.rpc import autograd, functions
 
+PyRRef = RRef
+
 __all__ = [
     "BackendType",
     "DistributedOptimizer",
+    "PyRRef",
     "RRef",
     "RemoteModule",
     "RpcBackendOptions",

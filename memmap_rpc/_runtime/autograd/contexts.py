@@ -46,7 +46,8 @@ class Context:
         self.replicated: set[torch.Tensor] = set()  # Parameters whose `.grad` DDP works on.
         self.passes: dict[int, Pass] = {}
         self.holds: dict[Any, Any] = {}  # For each callee, what keeps its part of this alive.
-        self._lent: list[tuple[torch.Tensor, int]] = []
+        self._lent: dict[int, tuple[torch.Tensor, int]] = {}  # With its version, by storage.
+        self._differentiated: set[int] = set()
 
     @classmethod
     def join(cls, context_id: int, worker: Worker) -> tuple[Context, bool]:
@@ -90,17 +91,22 @@ class Context:
 
     def note_lent(self, tensors: Iterable[torch.Tensor]) -> None:
         """Another worker's graph may read these where they lie, and cannot see them change."""
-        self._lent += [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+        for tensor in tensors:
+            key = id(tensor.untyped_storage())
+            if not tensor.is_inference() and (key not in self._lent or key in self._differentiated):
+                self._lent[key] = tensor, tensor._version
+                self._differentiated.discard(key)
 
     def check_lent(self, retain: bool) -> None:
-        for tensor, version in self._lent:
+        """Call this before a pass. After one that frees its graph, a buffer may be filled anew."""
+        for tensor, version in list(self._lent.values()):
             if tensor._version != version:
                 raise MemmapRpcError(
                     f"A shared argument of shape {tuple(tensor.shape)} was changed in place after "
                     "the call, and backward() may need its old values. Send a clone of it."
                 )
         if not retain:
-            self._lent.clear()
+            self._differentiated.update(self._lent)
 
     def add_gradients(self, found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Like torch, this keeps a gradient itself if nothing else has it, and else a copy."""
