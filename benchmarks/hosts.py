@@ -18,7 +18,7 @@ from memmap_rpc._bench.cases import checksum, expected_checksum, pattern
 from memmap_rpc._bench.plan import Row, ranked
 from memmap_rpc._bench.timing import TURNS, Step, measure
 
-SIZES = (0, 256, 64 << 10, 1 << 20, 64 << 20)
+SIZES = (0, 256, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 # Between hosts, TensorPipe has one transport, and two channels that take a tensor over it.
 CONTENDERS = {
     "stock": (torch_rpc, {"_transports": ["uv"]}),

@@ -24,24 +24,24 @@ CALLERS = 5
 kept = []
 
 
-def call_for(seconds):
-    count, deadline = 0, time.monotonic() + seconds
+def call_for(seconds, is_own):
+    count, deadline, api = 0, time.monotonic() + seconds, memmap_rpc.rpc if is_own else rpc
     while time.monotonic() < deadline:
         count += 1
-        if rpc.rpc_sync(0, abs, (-count,)) != count:
+        if api.rpc_sync(0, abs, (-count,)) != count:
             raise AssertionError("wrong result")
     return count / seconds
 
 
-def calls_per_second():
-    calls = [rpc.rpc_async(rank, call_for, (2,)) for rank in range(1, CALLERS + 1)]
+def calls_per_second(is_own=False):
+    calls = [rpc.rpc_async(rank, call_for, (2, is_own)) for rank in range(1, CALLERS + 1)]
     return torch.futures.wait_all(calls)
 
 
 def many_callers(rank):
     if rank:
         return
-    ours = calls_per_second()
+    ours, own = calls_per_second(), calls_per_second(is_own=True)
     kept.append(rpc.rpc_sync(1, memmap_rpc.zeros, (1,)))  # Holding a peer's block keeps a watch on.
     workers = [psutil.Process(rpc.rpc_sync(r, os.getpid)) for r in range(CALLERS + 1)]
     for worker in workers:
@@ -53,7 +53,10 @@ def many_callers(rank):
         rpc.rpc_sync(other, memmap_rpc.disable)
     stock = calls_per_second()
     for what, of in ((f"{CALLERS} callers", sum), ("The slowest of them", min)):
-        print(f"{what}: {of(ours):,.0f} calls/s, against {of(stock):,.0f} on stock (uv)")
+        print(
+            f"{what}: {of(ours):,.0f} calls/s with enable(), {of(own):,.0f} on memmap_rpc.rpc, "
+            f"and {of(stock):,.0f} on stock (uv)"
+        )
 
 
 def keep(tensor):

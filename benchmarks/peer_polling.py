@@ -9,9 +9,10 @@ import multiprocessing
 import secrets
 
 import torch
-from peer_calls import SIZES, empty, fresh, over_memmap_rpc, ray_reader
+from peer_calls import SIZES, empty, fresh, over_memmap_rpc, ray_reader, read
 
 import memmap_rpc
+from memmap_rpc import rpc
 from memmap_rpc._bench.cases import checksum
 from memmap_rpc._bench.plan import Row
 from memmap_rpc._bench.timing import TURNS, measure
@@ -93,6 +94,10 @@ def compiled_graph(reader, size):
         compiled.teardown()
 
 
+def over_own_rpc(value):
+    return rpc.rpc_sync(1, read, (value,))
+
+
 def compare(rank, seconds):
     if rank:
         return None
@@ -100,6 +105,7 @@ def compare(rank, seconds):
     with ray_reader() as reader:
         contenders = {
             "memmap_rpc": lambda _: contextlib.nullcontext(over_memmap_rpc),
+            "memmap_rpc.rpc": lambda _: contextlib.nullcontext(over_own_rpc),
             "iceoryx2": iceoryx2,
             "Ray Compiled Graph": lambda size: compiled_graph(reader, size),
         }

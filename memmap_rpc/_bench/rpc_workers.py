@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,7 @@ def _take_part(
     port: int,
 ) -> None:
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "`TorchScript` support")  # From torch's DistributedOptimizer.
     contenders: tuple[str, ...] = (_GROUPS | _WITHOUT_TORCH_RPC)[label]
     if label == "uv":
         memmap_rpc.enable()
