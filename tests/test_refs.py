@@ -228,10 +228,10 @@ def new_rref(label):
 
 
 def bounce(rref, hops):
+    kept["hops"] = hops
     if hops:
         rpc.rpc_async(1 - rpc.get_worker_info().id, bounce, (rref, hops - 1))
         rpc.rpc_async(1 - rpc.get_worker_info().id, type, (rref,))
-    kept["hops"] = hops
 
 
 def forks():

@@ -1,5 +1,6 @@
 """The runtime by itself: order, limits, shortages and endings."""
 
+import concurrent.futures
 import contextlib
 import os
 import resource
@@ -180,6 +181,21 @@ def test_call_that_had_to_wait_for_room_still_times_out(worker):
     eventually(future.done)
     with pytest.raises(RuntimeError, match="set timeout"):
         future.wait()
+
+
+def test_call_that_fails_while_it_waits_for_room_fails_once(worker):
+    process, peer = worker
+    call(peer, int)
+    os.kill(process.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    for _ in range(167):
+        submit(peer, len, bytes(100_000))
+    threading.Timer(0.1, process.kill).start()
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        futures = list(threads.map(lambda _: submit(peer, len, bytes(100_000)), range(8)))
+    for future in futures:
+        with pytest.raises(BrokenError, match="callee"):
+            future.wait()
 
 
 def test_queued_calls_keep_no_descriptor_each(worker):

@@ -149,7 +149,11 @@ cdef class Client:
         """Send a request, and return its Call."""
         cdef Call call = self.new_call(message, deadline)
         call.callback = callback
-        self.send(message, items, deadline, call).wake()
+        try:
+            self.send(message, items, deadline, call).wake()
+        except (PeerError, TimeoutError):
+            if callback is None or not call.done:  # Or it failed while it waited to be sent.
+                raise
         if deadline < self.next_check:
             self._check_at(deadline)
         if callback is None:
@@ -205,7 +209,6 @@ cdef class Client:
             return connection
         except BaseException:
             if call is not None and not message.is_sent:
-                call.callback = None
                 self.pending.pop(call.id, None)
             if drops and not message.is_sent:
                 self.dropped.extend(drops)
