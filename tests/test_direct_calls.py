@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from harness import (
@@ -289,6 +291,18 @@ def test_a_gigabyte_of_plain_bytes():
     )
     assert via_async(1, bytes, 10**7) == bytes(10**7)
     assert memmap_rpc.stats().direct_calls == before + 2
+
+
+def threads_that_a_product_starts():
+    matrix, before = torch.from_numpy(np.ones((64, 64), np.float32)), psutil.Process().num_threads()
+    torch.mm(matrix, matrix)
+    return psutil.Process().num_threads() - before
+
+
+@world(routes=ON_THE_RUNTIME)
+def test_callee_keeps_to_its_workers_number_of_threads():
+    via_sync(1, time.sleep, 0.05)
+    assert via_sync(1, threads_that_a_product_starts) <= 0
 
 
 def switch_off_gradients():

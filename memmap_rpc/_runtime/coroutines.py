@@ -80,5 +80,6 @@ def _with_own_grad_mode(coroutine: Any) -> Generator[Any, Any, Any]:
 def _loop(_: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_task_factory(_new_task)
+    loop.call_soon(torch.init_num_threads)
     start_thread("event loop", loop.run_forever)
     return loop

@@ -18,6 +18,8 @@ from cpython.ref cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from posix.unistd cimport write
 
+import torch
+
 from memmap_rpc._util import timer
 from memmap_rpc._util.threads import start_thread
 
@@ -188,6 +190,7 @@ cdef class LeaderFollowers:
     def _work(self):
         cdef Job job
         self.threads.add(threading.get_ident())
+        torch.init_num_threads()  # Or MKL would ignore `torch.set_num_threads` in this thread.
         try:
             while (job := self.next_job()) is not None:
                 self.hand_over()
