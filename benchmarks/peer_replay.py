@@ -4,12 +4,13 @@ import functools
 import warnings
 
 import cpprb
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch.distributed import rpc
 
 from memmap_rpc._bench import replay, timing
-from memmap_rpc._bench.replay import BATCH, CAPACITY, VECTORS, Bare, Subject
+from memmap_rpc._bench.replay import BATCH, CAPACITY, VECTORS, Bare, FromTensors, Subject
 from memmap_rpc._launch import launch, rendezvous_file
 from memmap_rpc._torch_rpc.jobs import join_locally
 
@@ -43,6 +44,32 @@ class Cpprb(Subject):
 
     def inserted(self):
         return self.buffer.get_next_index()
+
+
+class CpprbFromTensors(Cpprb, FromTensors):
+    def add(self, row):
+        self.buffer.add(**{key: value.numpy() for key, value in row.items()})
+
+    extend = add
+
+
+def cpprb_stacking():
+    """Only its buffer for one process compresses stacks, and those lie along the last axis."""
+    spec = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}}
+    buffer = cpprb.ReplayBuffer(replay.FRAME_CAPACITY, spec, next_of="obs", stack_compress="obs")
+    before, after = (np.moveaxis(stacks, 1, -1) for stacks in replay.episode())
+    for _ in range(replay.FRAME_CAPACITY // len(before)):
+        buffer.add(obs=before, next_obs=after)
+        buffer.on_episode_end()
+
+    def sample():
+        data = buffer.sample(BATCH)
+        return {
+            "obs": np.moveaxis(data["obs"], -1, 1),
+            "next": np.moveaxis(data["next_obs"], -1, 1),
+        }
+
+    return sample
 
 
 class TorchRL(Subject):
@@ -88,7 +115,11 @@ def from_another_process(report, rank, meeting, transports, buffer, seconds):
 
 def run(seconds):
     kinds = {"memmap_rpc": Subject, "cpprb": Cpprb, "TorchRL": TorchRL, "limit: NumPy": Bare}
-    rows = [*replay.compare(kinds, seconds), *replay.compare_frames(kinds, seconds)]
+    from_tensors = {"memmap_rpc, tensors": FromTensors, "cpprb, tensors": CpprbFromTensors}
+    rows = list(replay.compare(kinds | from_tensors, seconds))
+    samplers = {name: replay.storing_stacks(kinds[name]) for name in list(kinds)[1:]}
+    samplers |= {"memmap_rpc": replay.stacking(), "cpprb, stack_compress": cpprb_stacking()}
+    rows += replay.compare_frames(samplers, seconds)
     buffer = replay.filled(Subject, VECTORS, CAPACITY).buffer
     for transports in (["uv"], None):
         with rendezvous_file() as meeting:

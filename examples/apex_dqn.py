@@ -5,7 +5,6 @@ actor is killed along the way, and training goes on.
 """
 
 import argparse
-import collections
 import contextlib
 import copy
 import multiprocessing
@@ -19,11 +18,15 @@ from torch import nn
 
 from memmap_rpc import ReplayBuffer, Weights
 from memmap_rpc.errors import Stopped
+from memmap_rpc.replay import NStep, Stack
 
 EXPLORATION = (0.3, 0.05)  # One actor for each.
 STEPS_AHEAD, DISCOUNT, BATCH = 3, 0.99, 128
-STATE = np.zeros(4, np.float32)
-EXAMPLE = {"state": STATE, "action": 0, "reward": 0.0, "later": STATE, "discount": 0.0}
+EXAMPLE = {"state": np.zeros(4, np.float32), "action": 0, "reward": 0.0}
+DERIVED = {
+    "later": Stack("state", 1, ahead=STEPS_AHEAD),
+    "target": NStep("reward", STEPS_AHEAD, gamma=DISCOUNT),
+}
 
 
 def network():
@@ -33,55 +36,35 @@ def network():
 
 
 @torch.no_grad()
-def td_errors(model, rows):
-    later = model(rows["later"]).amax(1)
-    taken = model(rows["state"]).gather(1, rows["action"][:, None])[:, 0]
-    return (rows["reward"] + rows["discount"] * later - taken).abs()
-
-
-@torch.no_grad()
 def play(environment, model, exploration):
-    """Yields (state, action, next state, whether the pole fell) until the episode ends."""
+    """Yields each step of one episode, and how that step ended."""
     state, over = environment.reset()[0], False
     while not over:
         explore = random.random() < exploration
         action = random.randrange(2) if explore else int(model(torch.from_numpy(state)).argmax())
-        after, _, fell, timed_out, _ = environment.step(action)
-        yield state, action, after, fell
-        state, over = after, fell or timed_out
-
-
-def transitions(episode):
-    """Rows that look STEPS_AHEAD steps ahead. CartPole pays 1 for each step."""
-    recent = collections.deque(maxlen=STEPS_AHEAD)
-    for state, action, after, fell in episode:
-        recent.append((state, action))
-        while recent and (fell or len(recent) == STEPS_AHEAD):
-            steps = len(recent)
-            reward = sum(DISCOUNT**step for step in range(steps))
-            yield *recent.popleft(), reward, after, 0.0 if fell else DISCOUNT**steps
+        after, reward, terminated, truncated, _ = environment.step(action)
+        step = {"state": state, "action": action, "reward": reward}
+        yield step, {"terminated": terminated, "truncated": truncated, "final": {"state": after}}
+        state, over = after, terminated or truncated
 
 
 def act(buffer, weights, exploration):
     torch.set_num_threads(1)
-    environment, model, version, rows = gymnasium.make("CartPole-v1"), network(), 0, []
+    environment, model, version = gymnasium.make("CartPole-v1"), network(), 0
     with contextlib.suppress(Stopped):
+        writer = buffer.writer()
         while True:
-            for row in transitions(play(environment, model, exploration)):
-                rows.append(row)
-                if len(rows) == 32:
-                    columns = zip(EXAMPLE, zip(*rows, strict=True), strict=True)
-                    batch = {key: torch.from_numpy(np.array(column)) for key, column in columns}
-                    buffer.extend(batch, priority=td_errors(model, batch))
-                    version = weights.pull(model, newer_than=version)
-                    rows.clear()
+            for step, ending in play(environment, model, exploration):
+                writer.add(step, **ending)
+                version = weights.pull(model, newer_than=version)
 
 
 def learn(model, target, optimizer, buffer):
     rows, keys, importance = buffer.sample(BATCH, timeout=120)
     with torch.no_grad():
-        best = model(rows["later"]).argmax(1, keepdim=True)
-        goal = rows["reward"] + rows["discount"] * target(rows["later"]).gather(1, best)[:, 0]
+        later = rows["later"][:, 0]  # A stack of one state.
+        value = target(later).gather(1, model(later).argmax(1, keepdim=True))[:, 0]
+        goal = rows["target"]["return"] + rows["target"]["discount"] * value
     taken = model(rows["state"]).gather(1, rows["action"][:, None])[:, 0]
     optimizer.zero_grad()
     (importance * nn.functional.huber_loss(taken, goal, reduction="none")).mean().backward()
@@ -101,7 +84,13 @@ def main(checkpoint, goal, max_steps, kill_actor):
         print(f"Resumed at step {first}, with {len(buffer)} rows.")
     else:
         buffer = ReplayBuffer(
-            50_000, EXAMPLE, alpha=0.6, min_size=500, samples_per_insert=32, slack=4 * BATCH
+            50_000,
+            EXAMPLE,
+            derived=DERIVED,
+            alpha=0.6,
+            min_size=500,
+            samples_per_insert=32,
+            slack=4 * BATCH,
         )
     target, weights = copy.deepcopy(model), Weights(model)
     context = multiprocessing.get_context("forkserver")

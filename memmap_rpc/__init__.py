@@ -41,7 +41,7 @@ _LAYERS = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("collectives", "parallel", "rpc"):
+        if name in ("collectives", "parallel", "replay", "rpc"):
             return importlib.import_module(f"{__name__}.{name}")
         for layer, names in _LAYERS.items():
             if name in names:

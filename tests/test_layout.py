@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import python
 
 import memmap_rpc
-from memmap_rpc import collectives, errors, parallel, rpc
+from memmap_rpc import collectives, errors, parallel, replay, rpc
 
 PACKAGE = Path(memmap_rpc.__file__).parent
 
@@ -22,9 +22,11 @@ PUBLIC = {
     rpc.functions: "async_execution",
     errors: """BrokenError ClosedError FormatError MemmapRpcError MismatchError OutOfMemoryError
         PeerError SharingError SharingWarning Stopped UnsupportedError""",
-    memmap_rpc.ReplayBuffer: """add as_torchrl attach close extend extra load sample save stats stop
-        update_priority""",
-    memmap_rpc.Weights: "attach publish pull version",
+    replay: "Default NStep ReplayBuffer Sample Stack Stats Text Weights Writer",
+    replay.ReplayBuffer: """add as_torchrl attach batches close extend extra load sample save stats
+        stop update_priority writer""",
+    replay.Writer: "add",
+    replay.Weights: "attach close publish pull version",
     parallel: """TensorDimensionPartitioner auto_init_rpc autograd barrier batch_partitioner
         broadcast dim_partitioner exclusive_batch_partitioner get_local_rank get_local_world_size
         get_rank get_worker_id get_world_info get_world_rank get_world_size is_available

@@ -15,7 +15,6 @@ from tensordict import TensorDict
 
 from memmap_rpc import ReplayBuffer
 from memmap_rpc.errors import ClosedError, MemmapRpcError, Stopped
-from memmap_rpc.replay import priorities, ring
 
 EXAMPLE = {"obs": np.zeros(3, np.float32), "action": 0, "next": {"reward": 0.0, "done": False}}
 
@@ -172,9 +171,7 @@ def test_uniform_sampling_covers_the_live_rows_evenly():
     assert_frequencies(buffer.sample(50_000, generator=seeded()).key, 1.0 * (np.arange(70) >= 20))
 
 
-@pytest.mark.parametrize("top", [2, 16_384])
-def test_rows_are_drawn_by_priority_with_importance_weights(top, monkeypatch):
-    monkeypatch.setattr(priorities, "_MAX_TOP", top)  # A small top makes a deep tree.
+def test_rows_are_drawn_by_priority_with_importance_weights():
     buffer, given = counter(3000, alpha=0.5, eps=0), np.random.default_rng(0).integers(0, 9, 4000)
     buffer.extend(numbered(0, 2500), priority=50)
     buffer.sample(1)
@@ -286,9 +283,12 @@ def waiting():
     with concurrent.futures.ThreadPoolExecutor() as pool:
 
         def start(buffer, method, *args):
-            buffer._ring.counters[ring.WAITING] = 0
+            if (
+                buffer._table.ring.has_waiters
+            ):  # The flag of an earlier waiter lasts until a change.
+                buffer.extend(numbered(0, 0))
             future = pool.submit(getattr(buffer, method), *args, timeout=DEADLINE)
-            eventually(lambda: buffer._ring.counters[ring.WAITING])
+            eventually(lambda: buffer._table.ring.has_waiters)
             assert not future.done()
             return future
 

@@ -1,24 +1,28 @@
 """The stored formats: checkpoints and `path=` buffers."""
 
+import concurrent.futures
 import contextlib
+import errno
 import os
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from harness import DEADLINE
 
 from memmap_rpc import ReplayBuffer
 from memmap_rpc._memory import libc
-from memmap_rpc.errors import FormatError
-from memmap_rpc.replay import checkpoint
+from memmap_rpc.errors import FormatError, MemmapRpcError
+from memmap_rpc.replay import Default, NStep, Stack, Text, checkpoint, files
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRA = {"step": 7, "weights": {"w": torch.arange(3.0)}, "note": "é"}
 
 
 def fill(buffer):
-    """How the fixtures were made, in a buffer from `fixture_buffer`."""
+    """How the fixtures of version 1 were made, in a buffer from `fixture_buffer`."""
     numbers = torch.arange(6)
     rows = {"obs": numbers[:, None] * torch.tensor([1.0, -1]), "next": {"done": numbers % 2 == 1}}
     buffer.extend(rows, priority=numbers + 1)
@@ -60,6 +64,86 @@ def test_version_1_path_buffer_opens(tmp_path):
     assert_filled(ReplayBuffer.attach(path=shutil.copy(FIXTURES / "buffer-v1.bin", tmp_path)))
 
 
+def test_version_1_path_buffer_is_migrated_once_even_if_that_is_cut_off(tmp_path, monkeypatch):
+    def fail(error):
+        def step(*_):
+            raise error
+
+        return step
+
+    path = Path(shutil.copy(FIXTURES / "buffer-v1.bin", tmp_path))
+    before = path.read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="migrate: Full.*buffer-v1"):
+        patch.setattr(files, "reserve_bookkeeping", fail(OSError(errno.ENOSPC, "Full")))
+        ReplayBuffer.attach(path=path)
+    assert path.read_bytes() == before
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "write_at", fail(KeyboardInterrupt))  # Just before the last step.
+        ReplayBuffer.attach(path=path)
+    assert path.read_bytes().startswith(before)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: ReplayBuffer.attach(path=path).close(), range(4), timeout=DEADLINE))
+    assert path.read_bytes()[8] == 2
+    assert_filled(ReplayBuffer.attach(path=path))
+
+
+def test_version_1_path_buffer_is_left_alone_while_an_older_release_has_it(tmp_path):
+    path = Path(shutil.copy(FIXTURES / "buffer-v1.bin", tmp_path))
+    with path.open("rb") as file:
+        assert libc.try_read_lock(file.fileno(), 1)  # As each of its holders does.
+        with pytest.raises(MemmapRpcError, match="older release"):
+            ReplayBuffer.attach(path=path)
+    assert path.read_bytes() == (FIXTURES / "buffer-v1.bin").read_bytes()
+
+
+def episodes_buffer(**options):
+    """How the fixtures of version 2 were made."""
+    example = {"obs": (0.0, 0), "reward": 0.0, "task": Text(8), "lives": Default(3)}
+    derived = {"later": Stack("obs", 2, ahead=1), "target": NStep("reward", 2, gamma=0.5)}
+    buffer = ReplayBuffer(7, example, derived=derived, alpha=1, eps=0, **options)
+    writers = buffer.writer(), buffer.writer()
+    for n in range(8):
+        step = {"obs": (n / 2, n), "reward": n, "task": "é" * (n % 2)}
+        ending = {"terminated": n == 6, "final": {"obs": (4, 8)}}
+        writers[n % 2].add(step, priority=n + 1, **ending)
+    return buffer
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "buffer", "new buffer"])
+def test_version_2_files_keep_episodes(kind, tmp_path):
+    if kind == "checkpoint":
+        buffer = ReplayBuffer.load(FIXTURES / "checkpoint-v2.bin")
+    else:
+        path = tmp_path / "live"
+        if kind == "buffer":
+            shutil.copy(FIXTURES / "buffer-v2.bin", path)
+        else:
+            episodes_buffer(path=path).close()
+        buffer = ReplayBuffer.attach(path=path)
+    assert (len(buffer), buffer.stats().inserted) == (6, 8)
+    data, key, weight = buffer.sample(5, replace=False, beta=1)
+    order = key.argsort()
+    assert key[order].tolist() == [2, 3, 4, 5, 6] and torch.allclose(weight, 3 / (key + 1))
+    assert data["later"][1][order].tolist() == [[2, 4], [3, 5], [4, 6], [5, 7], [6, 8]]
+    assert data["target"]["return"][order].tolist() == [4, 5.5, 7, 8.5, 6]
+    assert data["target"]["discount"][order].tolist() == [0.25, 0.25, 0, 0.25, 0]
+    assert data["task"] == ["é" * (n % 2) for n in key.tolist()] and (data["lives"] == 3).all()
+    assert buffer.sample(1, slice_len=3).key.tolist() == [[2, 4, 6]]
+
+
+def test_path_buffer_with_damaged_bookkeeping_raises_or_gives_whole_rows(tmp_path):
+    whole, rng = (FIXTURES / "buffer-v2.bin").read_bytes(), random.Random(0)
+    layout = episodes_buffer()._table.ring.layout
+    places = [layout.stamps, layout.links, layout.counts, layout.leaves, layout.sums, layout.minima]
+    for trial in range(300):
+        at = rng.choice([0, layout.counters, *places]) + 8 * rng.randrange(8)
+        word = rng.choice([rng.randbytes(8), bytes(8), rng.randrange(99).to_bytes(8, "little")])
+        (path := tmp_path / str(trial)).write_bytes(whole[:at] + word + whole[at + 8 :])
+        with contextlib.suppress(FormatError, TimeoutError):
+            data = ReplayBuffer.attach(path=path).sample(9, timeout=0).data
+            assert torch.equal(data["obs"][0] * 2, data["obs"][1].float())
+
+
 @pytest.mark.parametrize("has_tmpfile", [True, False])
 def test_save_keeps_everything_and_leaves_one_file(tmp_path, monkeypatch, has_tmpfile):
     if not has_tmpfile:
@@ -86,8 +170,8 @@ def test_newer_cut_or_mistaken_files_are_refused_by_name(tmp_path):
 
     saved, live = ((FIXTURES / f"{kind}-v1.bin").read_bytes() for kind in ("checkpoint", "buffer"))
     for data, read, text in (
-        (saved[:8] + b"\2" + saved[9:], ReplayBuffer.load, "version 2"),
-        (live[:8] + b"\2" + live[9:], attach, "version 2"),
+        (saved[:8] + b"\3" + saved[9:], ReplayBuffer.load, "version 3"),
+        (live[:8] + b"\3" + live[9:], attach, "version 3"),
         (live[:-1], attach, "damaged"),
         (live[:64] + b"\xff" * 8 + live[72:], attach, "damaged"),
         (b"", attach, "not a replay buffer"),

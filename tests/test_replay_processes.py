@@ -1,7 +1,7 @@
 """ReplayBuffer and Weights across processes, some of which are killed."""
 
-import concurrent.futures
 import contextlib
+import ctypes
 import os
 import random
 import secrets
@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -22,11 +23,10 @@ from harness import (
     succeed,
     world,
 )
-from tensordict import TensorDict
 
 import memmap_rpc
 from memmap_rpc import ReplayBuffer, Weights
-from memmap_rpc.errors import MemmapRpcError, Stopped
+from memmap_rpc.errors import Stopped
 
 WIDTH = 3000
 
@@ -149,24 +149,75 @@ def test_holders_killed_at_any_moment_block_nobody_and_corrupt_nothing():
         succeed(survivor)
 
 
-def die_while_writing(buffer):
-    class Fatal:
-        def __setitem__(self, *_):
-            os.kill(os.getpid(), signal.SIGKILL)
+def signal_in_mid_copy(buffer, number, folder):
+    """The compiled copy faults on its source, half way through a row, and then sends the signal."""
+    rows, path = batch(100, 3), folder / "source"
+    data = rows["wide"].contiguous().numpy().tobytes()
+    path.write_bytes(data)
+    source = np.asarray(np.memmap(path, np.int32, "r", shape=(3, WIDTH)))
+    os.truncate(path, 4096)
 
-    buffer._ring.columns[1] = Fatal()  # The first column is written by then.
-    buffer.extend(batch(100, 3), priority=1000)
+    @ctypes.CFUNCTYPE(None, ctypes.c_int)
+    def on_fault(_):
+        os.kill(os.getpid(), number)
+        path.write_bytes(data)
+
+    ctypes.CDLL(None).signal(signal.SIGBUS, on_fault)
+    buffer.extend({"wide": source, "n": rows["n"]}, priority=1000)
 
 
-def test_writer_killed_inside_the_lock_leaves_no_half_written_row():
+def test_writer_killed_in_mid_copy_leaves_no_half_written_row(tmp_path):
     buffer = wide_buffer(8, alpha=1)
     buffer.extend(batch(1, 8))
     with processes() as start:
-        start(die_while_writing, buffer).join(DEADLINE)
+        (writer := start(signal_in_mid_copy, buffer, signal.SIGKILL, tmp_path)).join(DEADLINE)
+    assert writer.exitcode == -signal.SIGKILL
     sample = buffer.sample(200, timeout=DEADLINE)
     assert_whole(sample)
-    assert sample.key.unique().tolist() == [3, 4, 5, 6, 7]
-    assert buffer.extend(batch(9, 1)).tolist() == [8]
+    assert sample.key.unique().tolist() == [1, 2, 3, 4, 5, 6, 7]
+    keys = buffer.extend(batch(9, 8))  # The dead writer's slot is taken over.
+    assert keys.tolist() == list(range(11, 19)) and len(buffer) == 8
+    assert buffer.sample(8, replace=False).key.sort().values.tolist() == keys.tolist()
+
+
+def test_writer_stopped_in_mid_copy_blocks_nobody_and_tears_nothing_when_it_wakes(tmp_path):
+    buffer = wide_buffer(8, alpha=1)
+    buffer.extend(batch(1, 8))
+    with processes() as start:
+        writer = start(signal_in_mid_copy, buffer, signal.SIGSTOP, tmp_path)
+        eventually(lambda: psutil.Process(writer.pid).status() == "stopped")
+        for first in range(200, 300, 5):  # Many laps of the ring.
+            keys = buffer.extend(batch(first, 5), priority=1, timeout=0)
+            assert buffer.update_priority(keys, 2) == 5
+            assert_whole(buffer.sample(50, timeout=0))
+            assert_whole(buffer.sample(5, slice_len=5, timeout=0))
+        buffer.save(tmp_path / "saved")
+        assert len(buffer) == len(ReplayBuffer.load(tmp_path / "saved")) == 7
+        os.kill(writer.pid, signal.SIGCONT)
+        succeed(writer)
+    [everything] = buffer.batches(8)
+    assert_whole(everything)
+    assert len(buffer) == 8 and {100, 101, 102, 299} <= set(everything.data["n"].tolist())
+
+
+def test_holders_stopped_at_any_moment_block_nobody_and_corrupt_nothing(tmp_path):
+    buffer, rng, beats = wide_buffer(alpha=0.6), random.Random(0), memmap_rpc.zeros(3)
+    with processes() as start:
+        workers = [start(work_forever, buffer, beats[i]) for i in range(3)]
+        for each in beats:
+            beat(each)
+        for turn in range(60):
+            for worker in workers[1:]:
+                time.sleep(rng.uniform(0, 0.002))
+                os.kill(worker.pid, signal.SIGSTOP)
+            beat(beats[0])
+            buffer.extend(batch(turn + 1, 30), timeout=0)
+            assert_whole(buffer.sample(64, timeout=0))
+            for worker in workers[1:]:
+                os.kill(worker.pid, signal.SIGCONT)
+        buffer.stop()
+        succeed(*workers)
+    assert len(buffer) == 64
 
 
 def be_interrupted(buffer, folder):
@@ -175,8 +226,7 @@ def be_interrupted(buffer, folder):
 
     def use_buffer(*_):
         handled.append(len(buffer))
-        with contextlib.suppress(MemmapRpcError):
-            buffer.extend(batch(5, 2))
+        buffer.extend(batch(5, 2))
         if len(handled) % 100 == 0:
             buffer.save(folder / "saved")
             assert_whole(ReplayBuffer.load(folder / "saved").sample(200))
@@ -197,7 +247,7 @@ def be_interrupted(buffer, folder):
             assert_whole(onlooker.sample(4, timeout=DEADLINE / 3))
 
 
-def test_signal_handlers_and_ctrl_c_neither_corrupt_nor_strand_the_lock(tmp_path):
+def test_signal_handlers_and_ctrl_c_corrupt_nothing(tmp_path):
     buffer, beats = wide_buffer(alpha=0.6, name=str(tmp_path)), memmap_rpc.zeros(())
     buffer.extend(batch(1, 64))
     with processes() as start:
@@ -206,15 +256,6 @@ def test_signal_handlers_and_ctrl_c_neither_corrupt_nor_strand_the_lock(tmp_path
         beat(beats)
         buffer.stop()
         succeed(rival)
-
-
-def test_timeout_holds_while_another_thread_has_the_lock():
-    buffer = ReplayBuffer(9, {"n": 0})
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        error = buffer._ring.look(
-            lambda: pool.submit(buffer.add, {"n": 1}, timeout=0).exception(DEADLINE)
-        )
-    assert isinstance(error, TimeoutError)
 
 
 def wait_for_rows(buffer):
@@ -226,7 +267,7 @@ def test_waiting_uses_no_cpu_and_stop_reaches_other_processes():
     buffer = ReplayBuffer(9, {"n": 0})
     with processes() as start:
         waiter = start(wait_for_rows, buffer)
-        eventually(lambda: buffer._ring.counters[memmap_rpc.replay.ring.WAITING])
+        eventually(lambda: buffer._table.ring.has_waiters)
 
         def is_asleep():
             before = psutil.Process(waiter.pid).num_ctx_switches()
@@ -281,144 +322,3 @@ def test_checkpoints_are_whole_while_writers_run_and_savers_are_killed(tmp_path)
             loaded = ReplayBuffer.load(path)
             assert len(loaded) == 1000 and loaded.extra["beats"] > 0
             assert_whole(loaded.sample(5000))
-
-
-def write_through_torchrl(adapter, first):
-    for start in range(first, first + 50, 5):
-        adapter.extend(TensorDict(n=torch.arange(start, start + 5), batch_size=[5]))
-
-
-@pytest.mark.filterwarnings("ignore")  # TorchRL warns as it is imported.
-def test_torchrl_adapter_shares_rows_keys_and_priorities():
-    from torchrl.data import TensorDictReplayBuffer
-    from torchrl.envs.transforms import RenameTransform
-
-    buffer = ReplayBuffer(120, TensorDict(n=torch.tensor(0)), alpha=1, eps=0)
-    adapter = buffer.as_torchrl(batch_size=64)
-    for wait in [in_forked_child(lambda f=f: write_through_torchrl(adapter, f)) for f in (0, 50)]:
-        wait()
-    assert (
-        isinstance(adapter, TensorDictReplayBuffer) and len(adapter) == adapter.write_count == 100
-    )
-    everything = adapter[:]
-    assert sorted(everything["n"].tolist()) == list(range(100)) and adapter[-1]["index"] == 99
-    everything["td_error"] = (everything["n"] < 2) * (everything["n"] + 1.0)
-    adapter.update_tensordict_priority(everything)
-    for sample in (adapter.sample(), next(iter(adapter))):
-        assert torch.equal(everything[sample["index"]]["n"], sample["n"]) and len(sample) == 64
-        assert torch.allclose(sample["priority_weight"], (sample["n"] + 1.0) ** -0.4)
-    assert set(buffer.sample(50).data["n"].tolist()) == {0, 1}
-    assert adapter.add(TensorDict(n=torch.tensor(500), td_error=torch.tensor(1e9))) == 100
-    renaming = buffer.as_torchrl(transform=RenameTransform(["n"], ["m"]))
-    assert renaming.sample(3)["m"].tolist() == [500] * 3
-    [(size, again)] = memmap_rpc.spawn(measure, 1, (adapter,), timeout=DEADLINE)
-    assert size == len(again) == 101
-    adapter.append_transform(RenameTransform(["n"], ["m"]))
-    [(_, again)] = memmap_rpc.spawn(measure, 1, (adapter,), timeout=DEADLINE)
-    buffer.extend({"n": torch.arange(60)}, priority=1e12)  # Past the seam.
-    sample = again.sample()
-    assert torch.equal(again[sample["index"]]["m"], sample["m"])
-    with pytest.raises(NotImplementedError):
-        adapter.set_sampler(None)
-
-
-def measure(rank, adapter):
-    return len(adapter), adapter
-
-
-def model():
-    return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-
-
-def test_weights_copy_in_place_between_modules_state_dicts_and_tensordicts():
-    source, target = model(), model()
-    weights, address = Weights(source), target[0].weight.data_ptr()
-    assert weights.version == weights.pull(target) == 1
-    for version, form in enumerate(
-        (identity, torch.nn.Module.state_dict, TensorDict.from_module), 2
-    ):
-        source(torch.rand(4, 2))
-        assert weights.publish(form(source)) == version
-        assert weights.pull(form(target), newer_than=version) == version
-        assert target[1].num_batches_tracked == version - 2
-        assert weights.pull(form(target), newer_than=version - 1) == version
-        assert (TensorDict.from_module(source) == TensorDict.from_module(target)).all()
-    assert target[0].weight.data_ptr() == address
-
-
-@pytest.mark.parametrize(
-    ("other", "error", "text"),
-    [
-        ({"a": torch.ones(2)}, KeyError, "lacks 'b'"),
-        ({"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}, KeyError, "extra key 'c'"),
-        ({"a": torch.ones(2), "b": torch.ones(1)}, ValueError, r"'b'.*\(1,\)"),
-        ({"a": torch.ones(2), "b": torch.ones(2).half()}, ValueError, "'b'.*float16"),
-        ({"a": torch.ones(2), "b": "text"}, TypeError, "'b'"),
-        (torch.ones(2), TypeError, "Module"),
-    ],
-)
-def test_weights_of_another_structure_are_refused_untouched(other, error, text):
-    weights = Weights({"a": torch.zeros(2), "b": torch.zeros(2)})
-    for call in (weights.publish, weights.pull):
-        with pytest.raises(error, match=text):
-            call(other)
-    assert weights.version == 1 and (isinstance(other, torch.Tensor) or other["a"].all())
-
-
-class WithExtraState(torch.nn.Module):
-    level = 0.0
-
-    def get_extra_state(self):
-        return torch.tensor(self.level)
-
-    def set_extra_state(self, state):
-        self.level = float(state)
-
-
-def test_pull_reaches_state_that_is_neither_a_parameter_nor_a_buffer():
-    source, target = WithExtraState(), WithExtraState()
-    source.level = 5.0
-    assert Weights(source).pull(target) == 1 and target.level == 5
-
-
-def layers(value):
-    return {f"layer{i}": torch.full((100_000,), float(value)) for i in range(4)}
-
-
-def publish_forever(weights):
-    torch.set_num_threads(1)
-    while True:
-        weights.publish(layers(weights.version + 1))
-
-
-def pull_forever(weights, beats):
-    torch.set_num_threads(1)
-    into, version = layers(0), 0
-    while True:
-        version = weights.pull(into, newer_than=version, timeout=None)
-        assert all((layer == version).all() for layer in into.values())
-        beats += 1
-
-
-def test_readers_get_whole_versions_while_publishers_are_killed_and_readers_stopped():
-    weights, into, rng = Weights(layers(1)), layers(0), random.Random(0)
-    beats = memmap_rpc.zeros(3)
-    with processes() as start:
-        readers = [start(pull_forever, weights, beats[i]) for i in range(3)]
-        for _ in range(8):
-            publisher = start(publish_forever, weights)
-            for each in beats:
-                beat(each)
-            for reader in readers:
-                os.kill(reader.pid, signal.SIGSTOP)
-            later = weights.version + 5
-            assert weights.pull(into, newer_than=later, timeout=DEADLINE) > later
-            for reader in readers:
-                os.kill(reader.pid, signal.SIGCONT)
-            time.sleep(rng.uniform(0, 0.005))
-            publisher.kill()
-            publisher.join(DEADLINE)
-            version = weights.pull(into)
-            assert version == weights.version and all((x == version).all() for x in into.values())
-        assert all(reader.is_alive() for reader in readers)
-    assert weights.pull(into, newer_than=version, timeout=0.05) == version

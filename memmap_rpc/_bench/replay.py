@@ -15,6 +15,7 @@ from memmap_rpc import _memory as memory
 from memmap_rpc._bench import progress, timing
 from memmap_rpc._bench.plan import Plan, Row
 from memmap_rpc._bench.timing import Step
+from memmap_rpc.replay import Stack
 
 Rows = dict[str, np.ndarray]
 Fields = Mapping[str, tuple[tuple[int, ...], Any]]
@@ -23,10 +24,9 @@ VECTORS: Fields = {
     name: (shape, np.float32)
     for name, shape in {"obs": (18,), "act": (4,), "rew": (), "next": (18,), "done": ()}.items()
 }
-FRAMES: Fields = dict.fromkeys(("obs", "next"), ((4, 84, 84), np.uint8))
 CAPACITY, FRAME_CAPACITY = 1_000_000, 20_000
 BATCH = 256
-_EXTEND, _SLICE = 64, 8
+_EXTEND, _SLICE, _EPISODE = 64, 8, 250
 
 
 def rows(fields: Fields, count: int) -> Rows:
@@ -50,6 +50,7 @@ class Subject:
     """A ReplayBuffer. A subclass puts another buffer through the same steps."""
 
     has_priorities = True
+    writes_only = False  # It samples as another contender does.
 
     def __init__(self, fields: Fields, capacity: int, alpha: float | None) -> None:
         example = {name: column[0] for name, column in rows(fields, 1).items()}
@@ -77,6 +78,13 @@ class Subject:
         """How many rows it has taken, modulo its capacity."""
         stats = self.buffer.stats()
         return int(stats.inserted % stats.capacity)
+
+
+class FromTensors(Subject):
+    writes_only = True
+
+    def native(self, data: Rows, batch: tuple[int, ...]) -> Any:
+        return {name: torch.tensor(value) for name, value in data.items()}
 
 
 class Bare(Subject):
@@ -145,13 +153,13 @@ def compare(
     """The work on rows of 42 floats."""
     case = f"replay of {capacity:,}"
     subjects = {name: filled(kind, VECTORS, capacity) for name, kind in kinds.items()}
-    for work, build in (
-        ("add", functools.partial(_writing, 1, capacity)),
-        (f"extend {_EXTEND}", functools.partial(_writing, _EXTEND, capacity)),
-        (f"sample {BATCH}", lambda subject: sampling(subject.sample)),
-    ):
+    for work, count in (("add", 1), (f"extend {_EXTEND}", _EXTEND)):
+        build = functools.partial(_writing, count, capacity)
         builders = {name: functools.partial(build, each) for name, each in subjects.items()}
         yield from timing.in_turns(case, work, 0, builders, seconds)
+    kinds = {name: kind for name, kind in kinds.items() if not kind.writes_only}
+    builders = {name: functools.partial(sampling, subjects[name].sample) for name in kinds}
+    yield from timing.in_turns(case, f"sample {BATCH}", 0, builders, seconds)
     priorities, builders = np.random.default_rng(0).random(BATCH), {}
     for name in [name for name, kind in kinds.items() if kind.has_priorities]:
         subjects[name] = filled(kinds[name], VECTORS, capacity, alpha=0.6)
@@ -160,10 +168,51 @@ def compare(
     yield from timing.in_turns(case, "prioritized", 0, builders, seconds)
 
 
-def compare_frames(kinds: Mapping[str, type[Subject]], seconds: float) -> Iterator[Row]:
-    subjects = {name: filled(kind, FRAMES, FRAME_CAPACITY) for name, kind in kinds.items()}
-    builders = {name: functools.partial(sampling, each.sample) for name, each in subjects.items()}
+def episode() -> tuple[np.ndarray, np.ndarray]:
+    """The stacks of four frames before and after each step. Frame t is t in every pixel."""
+    numbers = (np.arange(_EPISODE + 1)[:, None] + np.arange(-3, 1)).clip(0).astype(np.uint8)
+    stacks = np.broadcast_to(numbers[..., None, None], (*numbers.shape, 84, 84)).copy()
+    return stacks[:-1], stacks[1:]
+
+
+def stacking() -> Callable[[], Any]:
+    """Fill a buffer that stores each frame once. Returns a function that samples it."""
+    before, after = episode()
+    derived = {"obs": Stack("frame", 4), "next": Stack("frame", 4, ahead=1)}
+    buffer = memmap_rpc.ReplayBuffer(FRAME_CAPACITY, {"frame": before[0, -1]}, derived=derived)
+    writer, final = buffer.writer(), {"frame": after[-1, -1]}
+    for step in range(FRAME_CAPACITY):
+        is_last = step % _EPISODE == _EPISODE - 1
+        writer.add({"frame": before[step % _EPISODE, -1]}, truncated=is_last, final=final)
+    return lambda: buffer.sample(BATCH).data
+
+
+def storing_stacks(kind: type[Subject]) -> Callable[[], Any]:
+    """As `stacking`, for a buffer that stores both stacks of each step."""
+    steps = dict(zip(("obs", "next"), episode(), strict=True))
+    subject = kind(dict.fromkeys(steps, ((4, 84, 84), np.uint8)), FRAME_CAPACITY, None)
+    for _ in range(FRAME_CAPACITY // _EPISODE):
+        subject.extend(subject.native(steps, (_EPISODE,)))
+    return subject.sample
+
+
+def _true_stacks(sample: Any) -> int:
+    before, after = (np.asarray(sample[key])[..., -1, -1] for key in ("obs", "next"))
+    follows = (before[:, 1:] == after[:, :-1]).all(1) & (before[:, -1] + 1 == after[:, -1])
+    return int(follows.sum())
+
+
+def compare_frames(samplers: Mapping[str, Callable[[], Any]], seconds: float) -> Iterator[Row]:
+    def build(sample: Callable[[], Any]) -> Step:
+        return Step(lambda *_: sample(), lambda _: BATCH, observe=_true_stacks)
+
+    builders = {name: functools.partial(build, sample) for name, sample in samplers.items()}
     yield from timing.in_turns("replay of frames", f"sample {BATCH}", 0, builders, seconds)
+
+
+def _frames(seconds: float) -> Iterator[Row]:
+    samplers = {"bare NumPy": storing_stacks(Bare), "memmap_rpc": stacking()}
+    yield from compare_frames(samplers, seconds)
 
 
 def _slices(seconds: float, capacity: int) -> Iterator[Row]:
@@ -180,7 +229,7 @@ def _slices(seconds: float, capacity: int) -> Iterator[Row]:
 def run(plan: Plan) -> list[Row]:
     torch.set_num_threads(1)
     kinds = {"bare NumPy": Bare, "memmap_rpc": Subject}
-    stages = [compare_frames(kinds, plan.seconds)]
+    stages = [_frames(plan.seconds)]
     for capacity in plan.capacities:
         stages += [compare(kinds, plan.seconds, capacity), _slices(plan.seconds, capacity)]
     results: list[Row] = []

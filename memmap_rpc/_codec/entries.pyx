@@ -57,7 +57,7 @@ cdef class Entry:
         self.is_parameter = of is not None
         self.source = of if self.is_parameter else tensor  # The object that the user sent.
         self.needs_grad = self.source.requires_grad
-        self.is_simple = exchange != NULL and self.fill_from_dlpack()
+        self.is_simple = self.fill_from_dlpack()
         self.dense = self.is_simple or (
             tensor.is_cpu
             and tensor.layout is strided
@@ -72,6 +72,8 @@ cdef class Entry:
         cdef Described it
         cdef int64_t count = 1
         cdef int dim
+        if exchange == NULL:
+            return False
         if exchange.describe(<void*>self.tensor, &it) != 0:  # It has no strides, or no data.
             PyErr_Clear()
             return False

@@ -8,7 +8,7 @@ from memmap_rpc._memory.adoption import CAN_MOVE, adopt, obstacle
 from memmap_rpc._memory.arena import LEASE_SPAN
 from memmap_rpc._memory.handle import Handle, Portable, check_backing, claim, handle_of
 from memmap_rpc._memory.limits import describe, headroom
-from memmap_rpc._memory.locks import Locks, Mutex
+from memmap_rpc._memory.locks import LOCKS_PER_REGION, Locks
 from memmap_rpc._memory.pool import pool
 from memmap_rpc._memory.segment import Region, Segment, name_of
 from memmap_rpc._memory.segments import map_file
@@ -24,15 +24,15 @@ from memmap_rpc._memory.tensor import (
     view_of,
 )
 from memmap_rpc._memory.usage import settle, stats, totals
-from memmap_rpc._memory.waits import Futex, Spinner, fence
+from memmap_rpc._memory.waits import Futex, Spinner, compare_exchange, fence
 
 __all__ = [
     "CAN_MOVE",
     "LEASE_SPAN",
+    "LOCKS_PER_REGION",
     "Futex",
     "Handle",
     "Locks",
-    "Mutex",
     "Portable",
     "Region",
     "Role",
@@ -46,6 +46,7 @@ __all__ = [
     "bytes_of",
     "check_backing",
     "claim",
+    "compare_exchange",
     "describe",
     "empty",
     "extent",

@@ -200,11 +200,11 @@ cdef bint _try_lock(int fd, short kind, long long start, long long length) excep
     return False if C.errno in (C.EAGAIN, C.EACCES) else fail("fcntl")
 
 
-cdef _wait_for_lock(int fd, short kind, long long start):
-    cdef int result = set_lock(fd, F_OFD_SETLK, kind, start, 1)
+def wait_for_read_lock(int fd, long long start):
+    cdef int result = set_lock(fd, F_OFD_SETLK, F_RDLCK, start, 1)
     while result < 0:
         with nogil:
-            result = set_lock(fd, F_OFD_SETLKW, kind, start, 1)
+            result = set_lock(fd, F_OFD_SETLKW, F_RDLCK, start, 1)
         if result < 0 and C.errno != C.EINTR:
             fail("fcntl")
         if result < 0:
@@ -217,14 +217,6 @@ def try_read_lock(int fd, long long start):
 
 def try_write_lock(int fd, long long start, long long length=1):
     return _try_lock(fd, F_WRLCK, start, length)
-
-
-def wait_for_read_lock(int fd, long long start):
-    _wait_for_lock(fd, F_RDLCK, start)
-
-
-def wait_for_write_lock(int fd, long long start):
-    _wait_for_lock(fd, F_WRLCK, start)
 
 
 def unlock(int fd, long long start, long long length=1):

@@ -15,7 +15,13 @@ cdef extern from * nogil:
     #define mm_store64(p, v) mm_store(64, p, v)
     #define mm_exchange32(p, v) atomic_exchange((_Atomic uint32_t *)(p), v)
     #define mm_add32(p, v) atomic_fetch_add((_Atomic uint32_t *)(p), v)
+    #define mm_add64(p, v) atomic_fetch_add((_Atomic uint64_t *)(p), v)
     #define mm_fence() atomic_thread_fence(memory_order_seq_cst)
+    #define mm_read_fence() atomic_thread_fence(memory_order_acquire)
+    #define mm_write_fence() atomic_thread_fence(memory_order_release)
+    static inline int mm_replace64(uint64_t *p, uint64_t old, uint64_t new) {
+        return atomic_compare_exchange_strong((_Atomic uint64_t *)p, &old, new);
+    }
     """
     uint32_t load32 "mm_load32"(uint32_t* word)
     uint64_t load64 "mm_load64"(uint64_t* word)
@@ -23,7 +29,12 @@ cdef extern from * nogil:
     void store64 "mm_store64"(uint64_t* word, uint64_t value)
     uint32_t exchange32 "mm_exchange32"(uint32_t* word, uint32_t value)
     uint32_t add32 "mm_add32"(uint32_t* word, int amount)
+    uint64_t add64 "mm_add64"(uint64_t* word, uint64_t amount)
+    bint replace64 "mm_replace64"(uint64_t* word, uint64_t old, uint64_t new)
     void full_fence "mm_fence"()
+    void read_fence "mm_read_fence"()
+    void write_fence "mm_write_fence"()
+    void prefetch "__builtin_prefetch"(const void* address)
 
 
 cdef extern from "<poll.h>" nogil:

@@ -67,6 +67,11 @@ def fence():
     full_fence()
 
 
+def compare_exchange(size_t address, uint64_t old, uint64_t new):
+    """If the 64-bit word at `address` is `old`, make it `new` and return True, all at once."""
+    return replace64(<uint64_t*>address, old, new)
+
+
 cdef class Futex:
     """A 32-bit word in shared memory, on which processes sleep until it changes."""
 

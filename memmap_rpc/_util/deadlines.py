@@ -13,6 +13,10 @@ def after(timeout: float | None) -> float:
     return NEVER if timeout is None else time.monotonic() + timeout
 
 
+def has_passed(deadline: float) -> bool:
+    return time.monotonic() >= deadline
+
+
 def poll_until(condition: Callable[[], object], deadline: float) -> bool:
     """Wait for something rare, which has no event to sleep on. Returns whether it came."""
     pause = 50e-6

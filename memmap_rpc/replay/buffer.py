@@ -5,34 +5,31 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from memmap_rpc import _net as net
-from memmap_rpc._memory import Region, pool
+from memmap_rpc._memory import Region
 from memmap_rpc._util import checks
-from memmap_rpc.replay import checkpoint, files, holder, sampling, updates
-from memmap_rpc.replay.layout import Description, Layout
-from memmap_rpc.replay.ring import NEXT, OLDEST, RESERVED, SAMPLED, STOPPED, BufferClosedError, Ring
-from memmap_rpc.replay.schema import Schema
+from memmap_rpc.replay import checkpoint, files, holder, opening, sampling
+from memmap_rpc.replay.derived import NStep, Stack
+from memmap_rpc.replay.example import schema_like
+from memmap_rpc.replay.holder import never_traced
+from memmap_rpc.replay.layout import Description
+from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.sampling import Sample
+from memmap_rpc.replay.table import Table
+from memmap_rpc.replay.writer import VectorWriter, Writer
 
 if TYPE_CHECKING:
     from memmap_rpc.replay.torchrl_adapter import SharedTensorDictReplayBuffer
 
 
-class Sample(NamedTuple):
-    data: Any
-    """Private copies of the rows, in the example's structure."""
-    key: torch.Tensor
-    """Each row's insertion number, for `update_priority`."""
-    weight: torch.Tensor
-    """One importance weight for each row or window; all 1 without priorities."""
-
-
 @dataclasses.dataclass(frozen=True)
-class ReplayStats:
+class Stats:
     """A buffer's totals, over all of its holders."""
 
     size: int
@@ -46,10 +43,11 @@ class ReplayBuffer:
     """A ring of rows in shared memory. Every holder reads and writes it directly.
 
     Send it as an argument of an RPC, of `spawn` or of multiprocessing. Any thread may call any
-    method, and a holder that is killed at any moment blocks nobody and corrupts nothing.
+    method, and a holder that is killed or suspended blocks nobody and corrupts nothing.
 
     Args:
         example: One row: a nested dict or TensorDict of tensors, arrays or scalars.
+        derived: Fields that a sample computes from the steps of an episode, by their names.
         alpha: Sample in proportion to (priority + eps) ** alpha. None samples evenly.
         min_size: `sample` waits for this many rows.
         samples_per_insert: Hold back whichever side is more than `slack` sampled rows ahead of
@@ -69,6 +67,7 @@ class ReplayBuffer:
         capacity: int,
         example: Any,
         *,
+        derived: Mapping[str, Stack | NStep] | None = None,
         alpha: float | None = None,
         eps: float = 1e-6,
         min_size: int = 1,
@@ -80,7 +79,8 @@ class ReplayBuffer:
         net.checked_name(name)
         description = Description.checked(
             capacity,
-            Schema.like(example),
+            schema_like(example),
+            derived={} if derived is None else derived,
             alpha=alpha,
             eps=eps,
             min_size=min_size,
@@ -88,7 +88,7 @@ class ReplayBuffer:
             slack=slack,
         )
         with contextlib.ExitStack() as making:
-            ring = _new_ring(description, path, making)
+            ring = opening.new_ring(description, path, making)
         self._hold_new(ring, name, path)
 
     @classmethod
@@ -100,7 +100,8 @@ class ReplayBuffer:
             return _arrive(net.find(cls._KIND, name, checks.seconds(timeout)), name)
         if path is None or name is not None:
             raise TypeError("attach() takes either a name or a path.")
-        return cls.__new__(cls)._hold(_ring_in(path, checks.seconds(timeout)), None, is_new=False)
+        ring = opening.ring_in_file(path, checks.seconds(timeout))
+        return cls.__new__(cls)._hold(ring, None, is_new=False)
 
     @classmethod
     def load(
@@ -109,100 +110,110 @@ class ReplayBuffer:
         """A new buffer with the contents of a checkpoint: in memory, or in the new file `into`."""
         net.checked_name(name)
         with contextlib.ExitStack() as making:
-            ring, extra = checkpoint.load(path, lambda found: _new_ring(found, into, making))
+            ring, extra = checkpoint.load(path, lambda found: opening.new_ring(found, into, making))
         buffer = cls.__new__(cls)._hold_new(ring, name, into)
         buffer.extra = extra
         return buffer
 
+    @never_traced
     def add(self, item: Any, *, priority: Any = None, timeout: float | None = None) -> int:
         """Add one row, and return its key. Without a priority, it gets the highest so far."""
-        ring = self._ring
-        schema = ring.description.schema
-        row = schema.row(values := schema.values(item, "The row"))
-        leaf = None if priority is None else updates.leaves(ring.description, priority, 1)[0]
-        key = ring.run(
-            lambda: ring.write_row(row, leaf), ring.why_not_write, checks.seconds(timeout)
-        )
-        del values  # Not earlier: `row` may point into them.
-        return key
+        return self._table.add(item, priority, timeout)
 
+    @never_traced
     def extend(
         self, items: Any, *, priority: Any = None, timeout: float | None = None
     ) -> torch.Tensor:
         """Add rows that are stacked along the first dimension, and return their keys."""
-        ring = self._ring
-        schema = ring.description.schema
-        rows = schema.rows(values := schema.values(items, "The batch"))
-        leaves = (
-            None if priority is None else updates.leaves(ring.description, priority, len(rows[0]))
-        )
-        first = ring.run(
-            lambda: ring.write_rows(rows, leaves), ring.why_not_write, checks.seconds(timeout)
-        )
-        del values
-        return torch.from_numpy(np.arange(first, first + len(rows[0])))
+        return self._table.extend(items, priority, timeout)
 
+    def writer(self, envs: Any = None, *, autoreset: Any = None) -> Writer:
+        """A new writer, for the episodes of one environment or of a vector env.
+
+        Args:
+            envs: A gymnasium vector env, or the number of environments in each batch.
+            autoreset: "NextStep", "SameStep" or "Disabled". By default it is the env's own mode.
+                With only a number, every row that is added counts as a step.
+        """
+        self._table.ring.check_open()
+        if envs is not None:
+            return VectorWriter(self._table, envs, autoreset)
+        if autoreset is not None:
+            raise TypeError("autoreset has no meaning without envs.")
+        return Writer(self._table)
+
+    @never_traced
     def sample(
         self,
         batch_size: int,
         *,
         slice_len: int | None = None,
+        by_priority: bool = False,
+        replace: bool = True,
         beta: float = 0.4,
         generator: torch.Generator | np.random.Generator | None = None,
         out: Any = None,
         timeout: float | None = None,
     ) -> Sample:
-        """Draw rows, with replacement.
+        """Draw rows, by priority if the buffer has `alpha`.
 
         Args:
-            slice_len: Draw windows of this many consecutive rows of one `extend` call instead,
-                evenly over all such windows.
+            slice_len: Draw windows of this many consecutive rows of one episode or one `extend`
+                call instead, evenly over all such windows.
+            by_priority: Draw each window by the priority of its first row.
+            replace: If False, no row or window is drawn twice, and the call waits for enough.
             beta: The exponent of the importance weights.
             out: An earlier Sample or its data, whose tensors are filled instead of new ones.
         """
-        ring, batch = self._ring, [checks.whole("batch_size", batch_size, 1)]
-        if slice_len is not None:
-            batch.append(checks.whole("slice_len", slice_len, 1, ring.capacity))
-        schema, data = ring.description.schema, out.data if isinstance(out, Sample) else out
-        targets = None if out is None else schema.targets(data, tuple(batch))
-        draw = sampling.Draw(
-            ring, batch, checks.real("beta", beta), sampling.uniform_from(generator)
+        seed = sampling.seed_from(generator)
+        return self._table.sample(
+            batch_size, seed, slice_len, by_priority, replace, beta, out, timeout
         )
-        arrays = draw.rows(targets, checks.seconds(timeout))
-        weights = np.ones(batch_size, np.float32) if draw.weights is None else draw.weights
-        key, weight = torch.from_numpy(draw.keys), torch.from_numpy(weights)
-        if isinstance(out, Sample):
-            key, weight = out.key.copy_(key), out.weight.copy_(weight)
-        return Sample(schema.build(arrays, tuple(batch)) if out is None else data, key, weight)
 
+    @never_traced
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        generator: torch.Generator | np.random.Generator | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Sample]:
+        """One shuffled pass over the rows that can be drawn now. The last batch may be smaller.
+
+        A row that is overwritten before its turn is left out.
+        """
+        size, seed = checks.whole("batch_size", batch_size, 1), sampling.seed_from(generator)
+        ring, sampler = self._table.ring, self._table.sampler
+        ring.wait(ring.why_not_sample, checks.seconds(timeout))
+        return sampler.batches(np.random.default_rng(seed).permutation(sampler.keys()), size)
+
+    @never_traced
     def update_priority(self, key: Any, priority: Any) -> int:
         """Set priorities, and return how many of the keys had not been overwritten yet."""
-        ring = self._ring
-        keys, leaves = updates.keys_and_leaves(ring.description, key, priority)
-        return ring.run(lambda: ring.set_leaves(keys, leaves)) if len(keys) else 0
+        return self._table.update_priority(key, priority)
 
     def save(self, path: files.FilePath, *, extra: Any = None) -> None:
         """Write a checkpoint, atomically. Other holders can go on adding meanwhile.
 
         `extra` may hold tensors, numbers and strings, in dicts, lists and tuples.
         """
-        checkpoint.save(self._ring, path, extra)
+        checkpoint.save(self._table.ring, path, extra)
 
-    def stats(self) -> ReplayStats:
-        ring = self._ring
-        counters = ring.look(ring.counters.tolist)
-        size, stopped = max(0, counters[NEXT] - counters[OLDEST]), bool(counters[STOPPED])
-        return ReplayStats(size, ring.capacity, counters[NEXT], counters[SAMPLED], stopped)
+    def stats(self) -> Stats:
+        ring = self._table.ring
+        totals = ring.totals()
+        return Stats(
+            len(ring), ring.capacity, totals["inserted"], totals["sampled"], ring.is_stopped
+        )
 
     def stop(self) -> None:
         """Make every holder's `add`, `extend` and `sample` raise Stopped, even those that wait."""
-        self._ring.look(self._ring.stop)
+        self._table.ring.stop()
 
     def close(self) -> None:
         """Let go of the buffer. Its memory is freed when its last holder does."""
-        if (ring := vars(self).pop("_ring", None)) is not None:
-            self._withdraw_name()
-            ring.close()
+        self._withdraw_name()
+        self._table.close()
 
     def as_torchrl(
         self,
@@ -217,21 +228,14 @@ class ReplayBuffer:
         return SharedTensorDictReplayBuffer(self, batch_size, transform, priority_key)
 
     def __len__(self) -> int:
-        return self._ring.look(self._ring.__len__)
+        return len(self._table.ring)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (holder.portable(self, self._ring.region), self._name)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "_ring":
-                raise BufferClosedError("The replay buffer was closed.")
-            raise AttributeError(f"'ReplayBuffer' object has no attribute {name!r}")
+        return _arrive, (holder.portable(self, self._table.ring.region), self._name)
 
     def _hold(self, ring: Ring, name: str | None, *, is_new: bool) -> ReplayBuffer:
         self._withdraw_name = holder.announce(self, name, ring.region, is_new=is_new)
-        self._ring, self._name = ring, name
+        self._table, self._name = Table(ring), name
         return self
 
     def _hold_new(self, ring: Ring, name: str | None, path: files.FilePath | None) -> ReplayBuffer:
@@ -245,24 +249,6 @@ class ReplayBuffer:
             raise
 
 
-def _new_ring(
-    description: Description, path: files.FilePath | None, making: contextlib.ExitStack
-) -> Ring:
-    layout = Layout(description)
-    if path is not None:
-        return Ring(making.enter_context(files.new_buffer(path, layout)), layout)
-    region = pool.zeros(layout.size)
-    region.view()[: len(layout.header)] = layout.header
-    ring = Ring(region, layout)
-    ring.counters[RESERVED] = description.capacity
-    return ring
-
-
-def _ring_in(path: files.FilePath, timeout: float | None) -> Ring:
-    region, source = files.open_buffer(path, timeout), os.fspath(path)
-    return Ring(region, Layout.read(region, source), opened=source)
-
-
 def _arrive(region: Region, name: str | None) -> ReplayBuffer:
-    ring = Ring(region, Layout.read(region, "What arrived"))
+    ring = opening.ring_that_arrived(region)
     return ReplayBuffer.__new__(ReplayBuffer)._hold(ring, name, is_new=False)

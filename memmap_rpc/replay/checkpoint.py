@@ -1,9 +1,9 @@
 """Checkpoints of a replay buffer. This is a stored format; docs/formats.md has the details.
 
-    | magic | version | rows | left | leaves | extra | summary (JSON) | its length | CRC-32 |
+    | magic | version | rows | stamps | links | leaves | extra | summary | its length | CRC-32 |
 
 Rows lie in the order of their slots, so that saving can chase running writers: a slot that is
-overwritten after it was saved is saved again. Only the last, short pass holds the lock.
+overwritten after it was saved is saved again. For its last passes, it asks the writers to pause.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import json
 import os
 import pickle
 import struct
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,129 +21,176 @@ from typing import Any
 import numpy as np
 import torch
 
+from memmap_rpc._memory import fence
 from memmap_rpc.errors import FormatError
-from memmap_rpc.replay import files, layout
+from memmap_rpc.replay import files, layout, version1
+from memmap_rpc.replay.appending import STEP
+from memmap_rpc.replay.fields import Array
 from memmap_rpc.replay.layout import Description
-from memmap_rpc.replay.ring import DIRTY, NEXT, OLDEST, SAMPLED, Ring
-from memmap_rpc.replay.schema import Array
+from memmap_rpc.replay.ring import Ring
 
 MAGIC = b"mmrpc-ck"
-VERSION = 1
+VERSION = 2
 
 _HEADER = struct.Struct("<8sI4x")
 _FOOTER = struct.Struct("<QI")
 _CHUNK_BYTES = 4 << 20
-_UNLOCKED_PASSES = 4
+_FREE_PASSES = 4
+_PAUSES = (0.001, 0.003, 0.01, 0.03, 0.05, 0.05, 0.05, 0.05)  # For writes that are under way.
 
 
 def save(ring: Ring, path: files.FilePath, extra: Any) -> None:
     packed_extra = _pack_extra(extra)
     _refuse_to_replace_a_buffer(path)
-    row_bytes = ring.description.schema.row_bytes
     with files.new_file(path, replace=True) as fd:
         files.write_at(fd, _HEADER.pack(MAGIC, VERSION), 0)
-        saved = 0
-        for _ in range(_UNLOCKED_PASSES):
-            saved = _save_rows(ring, fd, saved, ring.look(lambda: ring.counters[NEXT]))
-            if (ring.counters[NEXT] - saved) * row_bytes < _CHUNK_BYTES:
-                break
-        summary, arrays = ring.look(lambda: _last_pass(ring, fd, saved))
-        summary |= {"description": ring.description.to_json(), "extra": len(packed_extra)}
-        text = json.dumps(summary).encode()
-        end = _HEADER.size + summary["slots"] * row_bytes
-        parts: list[bytes | memoryview] = [_bytes_of(array) for array in arrays]
+        rows = _SavedRows(ring, fd)
+        summary = rows.catch_up() | {"slots": len(rows.stamps), "extra": len(packed_extra)}
+        text = json.dumps(summary | {"description": ring.description.to_json()}).encode()
+        end = _HEADER.size + len(rows.stamps) * ring.description.schema.row_bytes
+        parts: list[bytes | memoryview] = [_bytes_of(array) for array in rows.bookkeeping()]
         for part in [*parts, packed_extra, text, struct.pack("<Q", len(text))]:
             files.write_at(fd, part, end)
             end += len(part)
         files.write_at(fd, struct.pack("<I", _checksum(fd, end)), end)
 
 
-def _save_rows(ring: Ring, fd: int, first: int, end: int) -> int:
-    row_bytes = ring.description.schema.row_bytes
-    for run in ring.runs(max(first, end - ring.capacity), end):
-        for start, stop in _chunks(*run, row_bytes):
-            rows = np.concatenate(
-                [_as_bytes(column[start:stop]) for column in ring.columns], axis=1
+class _SavedRows:
+    """What the file has for each slot. Its stamp is 0 unless that is a whole row."""
+
+    def __init__(self, ring: Ring, fd: int) -> None:
+        self._ring, self._fd, self._live = ring, fd, ring.layout.views(ring.region)
+        self._row_bytes = ring.description.schema.row_bytes
+        self.stamps: Array = np.zeros(0, np.uint64)
+        self._previous: Array = np.zeros(0, np.int64)
+        self._leaves: Array = np.zeros(0)
+
+    def catch_up(self) -> dict[str, Any]:
+        """Save rows until the file is level with the ring, and return the ring's totals."""
+        for _ in range(_FREE_PASSES):
+            if self._save_changes() * self._row_bytes < _CHUNK_BYTES:
+                break
+        try:
+            for seconds in _PAUSES:
+                self._ring.ask_for_pause(True)
+                self._save_changes()
+                totals = self._grow()
+                if self.stamps.all():
+                    break
+                time.sleep(seconds)
+        finally:
+            self._ring.ask_for_pause(False)
+        return totals
+
+    def bookkeeping(self) -> list[Array]:
+        if self._live.leaves is None:
+            return [self.stamps, self._previous]
+        latest = self._live.leaves[: len(self.stamps)].copy()
+        fence()
+        is_live = self._live.stamps[: len(self.stamps)] == self.stamps
+        return [self.stamps, self._previous, np.where(is_live, latest, self._leaves)]
+
+    def _grow(self) -> dict[str, Any]:
+        totals = self._ring.totals()
+        if more := min(totals["next"], self._ring.capacity) - len(self.stamps):
+            self.stamps, self._previous, self._leaves = (
+                np.pad(array, (0, more)) for array in (self.stamps, self._previous, self._leaves)
             )
-            files.write_at(fd, _bytes_of(rows), _HEADER.size + start * row_bytes)
-    return end
+        return totals
+
+    def _save_changes(self) -> int:
+        """Returns how many slots had changed."""
+        self._grow()
+        stamps = self._live.stamps[: len(self.stamps)]
+        has_changed = (stamps != self.stamps) & _is_written(stamps)
+        edges = np.flatnonzero(np.diff(has_changed, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            for chunk in _chunks(start, stop, self._row_bytes):
+                self._save(chunk)
+        return int(has_changed.sum())
+
+    def _save(self, slots: slice) -> None:
+        live = self._live
+        stamps = live.stamps[slots].copy()
+        fence()
+        rows = np.concatenate([column[slots] for column in live.columns], axis=1)
+        self._previous[slots] = live.previous[slots]
+        if live.leaves is not None:
+            self._leaves[slots] = live.leaves[slots]
+        fence()
+        self.stamps[slots] = stamps * ((stamps == live.stamps[slots]) & _is_written(stamps))
+        files.write_at(self._fd, _bytes_of(rows), _HEADER.size + slots.start * self._row_bytes)
 
 
-def _last_pass(ring: Ring, fd: int, saved: int) -> tuple[dict[str, Any], list[Array]]:
-    end = _save_rows(ring, fd, saved, ring.counters[NEXT])
-    slots = min(end, ring.capacity)
-    summary = {
-        "slots": slots,
-        "oldest": min(ring.counters[OLDEST], end),
-        "next": end,
-        "sampled": ring.counters[SAMPLED],
-        "highest": ring.highest,
-    }
-    return summary, [array[:slots].copy() for array in _bookkeeping(ring)]
+def _is_written(stamps: Array) -> Array:
+    is_written: Array = stamps & np.uint64(7) >= STEP
+    return is_written
 
 
 def load(path: files.FilePath, new_ring: Callable[[Description], Ring]) -> tuple[Ring, Any]:
     source = os.fspath(path)
     with open(path, "rb") as file:
-        summary = _read_summary(file, source)
+        version, summary = _read_summary(file, source)
         try:
-            description = Description.from_json(summary["description"])
-            ring = new_ring(description)
+            ring = new_ring(Description.from_json(summary["description"]))
             file.seek(_HEADER.size)
-            _read_rows(ring, file, summary)
-            extra = _unpack_extra(file.read(summary["extra"]))
+            _read_rows(ring, file, summary["slots"])
+            ring.restore(source, *_read_bookkeeping(ring, file, version, summary))
+            return ring, _unpack_extra(file.read(summary["extra"]))
+        except FormatError:
+            raise
         except (
             ValueError,
             TypeError,
             LookupError,
             AttributeError,
+            OverflowError,
             pickle.UnpicklingError,
         ) as error:
             raise FormatError(f"{source} cannot be loaded: {error}") from None
-    ring.check(source)
-    return ring, extra
 
 
-def _read_summary(file: io.BufferedReader, source: str) -> Any:
+def _read_summary(file: io.BufferedReader, source: str) -> tuple[int, Any]:
     size = os.fstat(file.fileno()).st_size
     if size < _HEADER.size + _FOOTER.size or (header := file.read(_HEADER.size))[:8] != MAGIC:
         raise FormatError(f"{source} is not a checkpoint. For a path= buffer, use attach().")
-    layout.check_version(source, _HEADER.unpack(header)[1], VERSION)
+    layout.check_version(source, version := _HEADER.unpack(header)[1], VERSION)
     length, checksum = _FOOTER.unpack(os.pread(file.fileno(), _FOOTER.size, size - _FOOTER.size))
     if length > size - _FOOTER.size or _checksum(file.fileno(), size - 4) != checksum:
         raise FormatError(f"{source} is damaged or cut short: its checksum does not match.")
     file.seek(size - _FOOTER.size - length)
-    return json.loads(file.read(length))
+    return version, json.loads(file.read(length))
 
 
-def _read_rows(ring: Ring, file: io.BufferedReader, summary: dict[str, Any]) -> None:
-    row_bytes, slots = ring.description.schema.row_bytes, summary["slots"]
+def _read_rows(ring: Ring, file: io.BufferedReader, slots: int) -> None:
+    row_bytes, columns = ring.description.schema.row_bytes, ring.layout.views(ring.region).columns
     ring.reserve(slots)
-    for start, stop in _chunks(0, slots, row_bytes):
-        data = file.read((stop - start) * row_bytes)
-        rows, at = np.frombuffer(data, np.uint8).reshape(stop - start, row_bytes), 0
-        for column in ring.columns:
-            target = _as_bytes(column[start:stop])
-            target[...] = rows[:, at : (at := at + target.shape[1])]
-    for array in _bookkeeping(ring):
-        array[:slots] = np.frombuffer(file.read(slots * array.itemsize), array.dtype)
-    for counter, key in ((OLDEST, "oldest"), (NEXT, "next"), (SAMPLED, "sampled")):
-        ring.counters[counter] = summary[key]
-    ring.highest = summary["highest"]
-    ring.counters[DIRTY] = 1  # The first user builds the sum tree.
+    for chunk in _chunks(0, slots, row_bytes):
+        count, at = chunk.stop - chunk.start, 0
+        rows = np.frombuffer(file.read(count * row_bytes), np.uint8).reshape(count, row_bytes)
+        for column in columns:
+            column[chunk] = rows[:, at : (at := at + column.shape[1])]
 
 
-def _bookkeeping(ring: Ring) -> list[Array]:
-    return [ring.left] if ring.tree is None else [ring.left, ring.tree.leaves]
+def _read_bookkeeping(
+    ring: Ring, file: io.BufferedReader, version: int, summary: dict[str, Any]
+) -> tuple[Array, Array, Array | None, dict[str, Any]]:
+    def read(dtype: Any) -> Array:
+        count = summary["slots"]
+        return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype, count)
+
+    if version == 1:
+        live = summary["oldest"], summary["next"]
+        stamps, previous = version1.stamps_and_links(read(np.uint32), *live, ring.capacity)
+        summary["inserted"] = summary["next"]
+    else:
+        stamps, previous = read(np.uint64), read(np.int64)
+    return stamps, previous, None if ring.description.alpha is None else read(np.float64), summary
 
 
-def _chunks(start: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int]]:
+def _chunks(start: int, stop: int, row_bytes: int) -> Iterator[slice]:
     step = max(1, _CHUNK_BYTES // max(row_bytes, 1))
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))
-
-
-def _as_bytes(rows: Array) -> Array:
-    return rows.reshape(len(rows), rows.size // len(rows)).view(np.uint8)
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 def _bytes_of(array: Array) -> memoryview:

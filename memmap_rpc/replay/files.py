@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and `path=` buffers."""
+"""Files that appear whole or not at all, and the disk space of `path=` buffers."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import errno
 import os
 import secrets
 import stat
-import time
 from collections.abc import Iterator
 
-from memmap_rpc._memory import Region, libc, map_file
+from memmap_rpc._memory import Region, libc
 from memmap_rpc.replay.layout import Layout
 
 FilePath = str | os.PathLike[str]
+
+_RESERVE_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -68,21 +69,22 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         rest, offset = rest[written:], offset + written
 
 
-@contextlib.contextmanager
-def new_buffer(path: FilePath, layout: Layout) -> Iterator[Region]:
-    """An empty buffer in a sparse file, which gets its name when the block has ended well."""
-    with new_file(path, replace=False) as fd:
-        os.ftruncate(fd, layout.size)
-        libc.reserve(fd, 0, layout.bookkeeping_size)
-        write_at(fd, layout.header, 0)
-        yield map_file(fd, 0, layout.size, linger=False)
+def reserve_bookkeeping(fd: int, layout: Layout) -> None:
+    libc.reserve(fd, layout.counters, layout.size - layout.counters)
 
 
-def open_buffer(path: FilePath, timeout: float | None) -> Region:
-    start = time.monotonic()
-    while not os.path.exists(path):
-        if timeout is not None and time.monotonic() - start >= timeout:
-            raise TimeoutError(f"There is no file {os.fspath(path)}, after {timeout:g} s.")
-        time.sleep(0.05)
-    with open(path, "r+b") as file:
-        return map_file(file.fileno(), 0, os.fstat(file.fileno()).st_size, linger=False)
+def reserve_rows(region: Region, layout: Layout, have: int, needed: int) -> int:
+    """Take disk space for the slots from `have` to `needed` at least. Returns where that ends."""
+    description = layout.description
+    ahead = _RESERVE_BYTES // max(description.schema.row_bytes, 1)
+    for wanted in (min(needed + ahead, description.capacity), needed):
+        try:
+            for field, offset in zip(description.schema.fields, layout.columns, strict=True):
+                if size := (wanted - have) * field.nbytes:
+                    libc.reserve(region.segment.fd, offset + have * field.nbytes, size)
+        except OSError as error:
+            failure = error
+        else:
+            return wanted
+    reason = f"Cannot add to the replay buffer: {failure.strerror}"
+    raise OSError(failure.errno, reason, region.segment.name)

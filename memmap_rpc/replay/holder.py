@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
 
 from memmap_rpc._memory import Portable, Region
 from memmap_rpc._net import Announcement
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _THROUGH_AN_RREF = {
     "ReplayBuffer": "rref.rpc_sync().add(row)",
     "Weights": "rref.rpc_sync().publish(state_dict). To read, call a function on its owner that "
     "pulls into a state_dict and returns that",
 }
+
+
+def never_traced(method: F) -> F:
+    """As `torch.compiler.disable`, which would cost every program a second of imports."""
+    is_compiling = torch.compiler.is_compiling
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(method) if is_compiling() else method)(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def announce(holder: object, name: str | None, region: Region, *, is_new: bool) -> Any:

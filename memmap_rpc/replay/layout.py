@@ -1,11 +1,10 @@
 """Where everything of a replay buffer lies in its region or file. This is a stored format.
 
-    0       8         12       16       64         256
-    | magic | version | length | signal | counters | description |...| left | tree | columns |
+    0       8         12       24           256
+    | magic | version | length | columns_at | description |...| columns | bookkeeping |
 
-The description is JSON of that length. Each array starts on a multiple of 4096 bytes: `left`, the
-levels of the sum tree if there is one, and then one column for each field. docs/formats.md has the
-details.
+The description is JSON of that length. There is one column for each field. The bookkeeping is the
+counters, the stamps, the links and the trees. docs/formats.md has the details.
 """
 
 from __future__ import annotations
@@ -13,24 +12,23 @@ from __future__ import annotations
 import dataclasses
 import json
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmap_rpc._memory import Region
+from memmap_rpc._memory import Region, libc
 from memmap_rpc._util import checks
 from memmap_rpc.errors import FormatError
-from memmap_rpc.replay import priorities
-from memmap_rpc.replay.schema import Array, Schema
+from memmap_rpc.replay.derived import NStep, Plan, Stack, rules_from_json, rules_to_json
+from memmap_rpc.replay.fields import Array
+from memmap_rpc.replay.schema import Schema
 
 MAGIC = b"mmrpc-rb"
-VERSION = 1
-SIGNAL_AT, COUNTERS_AT = 16, 64
+VERSION = 2
 MAX_CAPACITY = 2**32 - 1
-
-_HEADER = struct.Struct("<8sII")
-_DESCRIPTION_AT = 256
-_ALIGNMENT = 4096
+ALIGNMENT = 4096
+DESCRIPTION_AT = 256
+HEADER = struct.Struct("<8sII8xQ")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Description:
     min_size: int
     samples_per_insert: float | None
     slack: float | None
+    derived: dict[str, Stack | NStep]
+    plan: Plan
 
     @classmethod
     def checked(cls, capacity: Any, schema: Schema, **given: Any) -> Description:
@@ -60,71 +60,108 @@ class Description:
         if ratio is not None and slack is None:
             slack = ratio * min_size
         eps = checks.real("eps", given["eps"])
-        return cls(capacity, schema, alpha, eps, min_size, ratio, slack)
+        plan = Plan(schema, rules := given["derived"], capacity)
+        return cls(capacity, schema, alpha, eps, min_size, ratio, slack, dict(rules), plan)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "schema": self.schema.to_json()}
+        plain = {key: value for key, value in vars(self).items() if key != "plan"}
+        return plain | {"schema": self.schema.to_json(), "derived": rules_to_json(self.derived)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Description:
-        return cls.checked(**{**data, "schema": Schema.from_json(data["schema"])})
+        rules = rules_from_json(data.get("derived", {}))
+        return cls.checked(**{**data, "schema": Schema.from_json(data["schema"]), "derived": rules})
+
+
+class Views(NamedTuple):
+    """Arrays over a buffer's region, with an entry for each slot. They do not keep it alive."""
+
+    stamps: Array
+    previous: Array
+    leaves: Array | None
+    columns: list[Array]  # As bytes.
 
 
 class Layout:
-    def __init__(self, description: Description, text: bytes | None = None) -> None:
-        """`text` is the description as it was stored, if it was."""
-        self.description = description
-        text = text or json.dumps(description.to_json()).encode()
-        self.header = _HEADER.pack(MAGIC, VERSION, len(text)).ljust(_DESCRIPTION_AT, b"\0") + text
-        capacity = description.capacity
-        self.size = len(self.header)
-        self.left = self._place(np.dtype(np.uint32), (capacity,))
-        sizes = [] if description.alpha is None else priorities.level_sizes(capacity)
-        # The leaves, each level of sums, and then each level of minima.
-        self.tree = [self._place(np.dtype(np.float64), (size,)) for size in sizes + sizes[1:]]
-        self.bookkeeping_size = self.size
-        fields = description.schema.fields
-        self.columns = [self._place(field.stored, (capacity, *field.shape)) for field in fields]
+    """Its attributes are offsets."""
 
-    def _place(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Place:
-        offset = -(-self.size // _ALIGNMENT) * _ALIGNMENT
-        self.size = offset + dtype.itemsize * int(np.prod(shape, dtype=object))
-        return Place(offset, dtype, shape)
+    def __init__(self, description: Description, text: bytes = b"", columns_at: int = 0) -> None:
+        """`text` and `columns_at` are from the header, if the buffer exists."""
+        self.description, capacity = description, description.capacity
+        text = text or json.dumps(description.to_json()).encode()
+        self.size = columns_at or libc.round_up(DESCRIPTION_AT + len(text), ALIGNMENT)
+        header = HEADER.pack(MAGIC, VERSION, len(text), self.size)
+        self.header = header.ljust(DESCRIPTION_AT, b"\0") + text
+        self.columns = [self._place(capacity * field.nbytes) for field in description.schema.fields]
+        leaves, *levels = (8 * libc.round_up(size, 8) for size in level_sizes(capacity))
+        self.counters, self.stamps = self._place(256), self._place(leaves)
+        self.links, self.counts = self._place(16 * capacity), self._place(sum(levels))
+        if description.alpha is not None:
+            self.leaves = self._place(leaves)
+            self.sums, self.minima = self._place(sum(levels)), self._place(sum(levels))
+
+    def _place(self, nbytes: int) -> int:
+        offset = libc.round_up(self.size, ALIGNMENT)
+        self.size = offset + nbytes
+        return offset
 
     @classmethod
     def read(cls, region: Region, source: str) -> Layout:
         """The layout of an existing buffer. `source` names it in errors."""
         data = region.view()
-        if region.nbytes < _DESCRIPTION_AT or data[:8] != MAGIC:
-            raise FormatError(f"{source} is not a replay buffer. For a checkpoint, use load().")
-        _, version, length = _HEADER.unpack_from(data)
-        check_version(source, version, VERSION)
-        text = bytes(data[_DESCRIPTION_AT : _DESCRIPTION_AT + length])
-        try:
-            layout = cls(Description.from_json(json.loads(text)), text)
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise FormatError(f"{source} is damaged: {error}") from None
-        if layout.size != region.nbytes:
-            raise FormatError(
-                f"{source} is damaged: it has {region.nbytes} of {layout.size} bytes."
-            )
+        _, length, columns_at = read_header(data, source)
+        text = bytes(data[DESCRIPTION_AT : DESCRIPTION_AT + length])
+        layout = cls(read_description(text, source), text, columns_at)
+        check_size(source, region.nbytes, layout.size)
         return layout
 
+    def views(self, region: Region) -> Views:
+        description, data = self.description, region.view()
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+        def array(offset: int, dtype: Any, *shape: int) -> Array:
+            return np.ndarray((description.capacity, *shape), dtype, data, offset)
 
-    def array_in(self, region: Region) -> Array:
-        """Valid for as long as `region` lives."""
-        return np.ndarray(self.shape, self.dtype, region.view(), self.offset)
+        columns = zip(self.columns, description.schema.fields, strict=True)
+        return Views(
+            array(self.stamps, np.uint64),
+            array(self.links, np.int64, 2)[:, 0],
+            None if description.alpha is None else array(self.leaves, np.float64),
+            [array(offset, np.uint8, field.nbytes) for offset, field in columns],
+        )
 
 
-def check_version(source: str, found: int, known: int) -> None:
-    if found != known:
+def level_sizes(capacity: int) -> list[int]:
+    """How many entries each level of a tree has, from the leaves to the root."""
+    sizes = [capacity, -(-capacity // 8)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 8))
+    return sizes
+
+
+def read_header(data: bytes | memoryview, source: str) -> tuple[int, int, int]:
+    """The version, the length of the description, and where the columns start."""
+    if len(data) < DESCRIPTION_AT or data[:8] != MAGIC:
+        raise FormatError(f"{source} is not a replay buffer. For a checkpoint, use load().")
+    _, version, length, columns_at = HEADER.unpack_from(data)
+    check_version(source, version, VERSION)
+    return version, length, columns_at
+
+
+def read_description(text: bytes, source: str) -> Description:
+    try:
+        return Description.from_json(json.loads(text))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise FormatError(f"{source} is damaged: {error}") from None
+
+
+def check_size(source: str, found: int, wanted: int) -> None:
+    if found != wanted:
+        raise FormatError(f"{source} is damaged: it has {found} of {wanted} bytes.")
+
+
+def check_version(source: str, found: int, newest: int) -> None:
+    if not 1 <= found <= newest:
         raise FormatError(
-            f"{source} has format version {found}, and this release of memmap_rpc reads version "
-            f"{known}. It is damaged, or needs a newer release."
+            f"{source} has format version {found}, and this release of memmap_rpc reads up to "
+            f"version {newest}. It is damaged, or needs a newer release."
         )

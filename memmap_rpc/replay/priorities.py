@@ -1,80 +1,63 @@
-"""Drawing slots in proportion to their weights, with a sum tree of fan-out 32.
-
-The leaves are the truth: 0 for an empty slot. Everything above them can be rebuilt. The top level
-is searched whole, so two levels below it serve 16 million slots.
-"""
+"""Turning the priorities and keys that users pass into checked arrays."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import torch
 
-from memmap_rpc.replay.schema import Array
+from memmap_rpc.replay.fields import Array
+from memmap_rpc.replay.layout import Description
 
-_FAN_OUT = 32
-_MAX_TOP = 16_384
-
-
-def level_sizes(capacity: int) -> list[int]:
-    """How many float64 entries each level has, from the leaves up."""
-    sizes = [-(-capacity // _FAN_OUT) * _FAN_OUT]
-    while (size := sizes[-1] // _FAN_OUT) > _MAX_TOP:
-        sizes.append(-(-size // _FAN_OUT) * _FAN_OUT)
-    return [*sizes, size]
+_MAX_LEAF = 1e290  # So that the sum of 2**32 leaves is finite.
 
 
-class SumTree:
-    """A view of levels that live in shared memory. The caller holds the buffer's lock."""
-
-    def __init__(self, leaves: Array, sums: list[Array], minima: list[Array]) -> None:
-        self.leaves = leaves
-        self._sums = [leaves, *sums]
-        # The least positive leaf beneath each entry, or 0 if there is none.
-        self._minima = [leaves, *minima]
-
-    def refresh(self, slots: Array) -> None:
-        """Account for changes to the leaves at `slots`."""
-        for level in range(1, len(self._sums)):
-            slots = slots // _FAN_OUT
-            self._recompute(level, slots)
-
-    def refresh_range(self, start: int, stop: int) -> None:
-        for level in range(1, len(self._sums)):
-            start, stop = start // _FAN_OUT, -(-stop // _FAN_OUT)
-            for first in range(start, stop, 4096):  # In steps, so that temporaries stay small.
-                self._recompute(level, np.arange(first, min(first + 4096, stop)))
-
-    def _recompute(self, level: int, parents: Array) -> None:
-        # From the children, never by a difference, so that rounding errors do not add up.
-        children = self._sums[level - 1].reshape(-1, _FAN_OUT).take(parents, axis=0)
-        self._sums[level][parents] = np.einsum("ij->i", children)
-        if level > 1:
-            children = self._minima[level - 1].reshape(-1, _FAN_OUT).take(parents, axis=0)
-        self._minima[level][parents] = _least_positive(children)
-
-    def least(self) -> float:
-        return float(_least_positive(self._minima[-1][None, :].copy())[0])
-
-    def draw(self, uniform: Array) -> Array:
-        """One slot for each column of `uniform`, which has `depth` rows of numbers in [0, 1).
-
-        A new number at each level means that no rounding can lead into an empty slot.
-        """
-        running = self._sums[-1].cumsum()
-        chosen: Array = running.searchsorted(uniform[0] * running[-1], side="right")
-        for level, numbers in zip(self._sums[-2::-1], uniform[1:], strict=True):
-            running = level.reshape(-1, _FAN_OUT).take(chosen, axis=0).cumsum(axis=1)
-            chosen = chosen * _FAN_OUT + (running > (numbers * running[:, -1])[:, None]).argmax(1)
-        return chosen
-
-    @property
-    def depth(self) -> int:
-        return len(self._sums)
+def keys_and_leaves(description: Description, key: Any, priority: Any) -> tuple[Array, Array]:
+    keys = _flat(key)
+    if len(shape := _shape(priority)) > 1 and len(_shape(key)) > 1 and _shape(key) != shape:
+        raise ValueError(f"The keys have the shape {key.shape}, not {priority.shape}.")
+    if len(keys) and keys.dtype.kind not in "iu":
+        raise TypeError(f"Keys are integers, not {keys.dtype}.")
+    return np.ascontiguousarray(keys, np.int64), leaves(description, priority, len(keys))
 
 
-def _least_positive(rows: Array) -> Array:
-    """Overwrites `rows`. Floats that are not negative order as their bits, and 0 - 1 wraps."""
-    bits = rows.view(np.uint64)
-    bits -= np.uint64(1)
-    least: Array = bits.take(bits.argmin(axis=1) + np.arange(0, bits.size, bits.shape[1]))
-    least += np.uint64(1)
-    return least.view(np.float64)
+def alpha_of(description: Description) -> float:
+    if description.alpha is None:
+        raise ValueError("This replay buffer has no priorities. Make it with alpha=0.6, say.")
+    return description.alpha
+
+
+def leaf(description: Description, priority: Any) -> float:
+    alpha = alpha_of(description)
+    if isinstance(priority, float) and 0 <= priority < _MAX_LEAF - description.eps and alpha <= 1:
+        return float((priority + description.eps) ** alpha)
+    return float(leaves(description, priority, 1)[0])
+
+
+def leaves(description: Description, priority: Any, count: int) -> Array:
+    """What the sum tree holds for `count` priorities, or for one that stands for all."""
+    alpha, values = alpha_of(description), _flat(priority)
+    if values.dtype.kind not in "biuf" or len(values) not in (1, count):
+        raise ValueError(f"Give one priority or {count}, not {len(values)} of {values.dtype}.")
+    values = np.broadcast_to(values, count) if len(values) != count else values
+    if count and not (values.min() >= 0 and (largest := float(values.max())) < np.inf):
+        bad = values[~(np.isfinite(values) & (values >= 0))][0]
+        raise ValueError(f"A priority must be finite and not negative, not {bad}.")
+    eps = description.eps
+    if count and alpha and largest + eps > _MAX_LEAF ** min(1 / alpha, 1):
+        raise ValueError(f"The priority {largest} is too large for alpha={alpha}.")
+    result: Array = (values.astype(np.float64, copy=False) + eps) ** alpha
+    return result
+
+
+def _shape(values: Any) -> list[int]:
+    return [size for size in getattr(values, "shape", ()) if size != 1]
+
+
+def _flat(values: Any) -> Array:
+    if isinstance(values, torch.Tensor):
+        # A copy, because `.numpy()` would bar the user's tensor from ever being resized or adopted.
+        wide = torch.float64 if values.is_floating_point() else values.dtype
+        values = values.detach().to("cpu", wide, copy=True).numpy()
+    return np.asarray(values).reshape(-1)

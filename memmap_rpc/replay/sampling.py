@@ -1,126 +1,174 @@
-"""Choosing the rows of a sample, which is done with the buffer's lock held, and copying them."""
+"""Drawing samples: waiting for rows, and scanning for them when they are too rare to guess."""
 
 from __future__ import annotations
 
-import functools
-import math
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError
-from memmap_rpc.replay.ring import NEXT, OLDEST, Ring
-from memmap_rpc.replay.schema import Array
+from memmap_rpc.replay.fields import Array
+from memmap_rpc.replay.gathering import Batch, Gatherer
+from memmap_rpc.replay.ring import Ring
 
-Uniform = Callable[[Any], Array]  # Takes a shape, and gives float64s in [0, 1).
-
-# A larger sample is copied without the lock, and checked afterwards. This much takes 30 us.
-_LOCKED_GATHER_BYTES = 256 << 10
-# Guessing finds windows in a time that does not depend on the capacity, unless they are rare.
-_GUESSES_PER_WINDOW = (2, 16, 128)
+EVENLY = -1.0  # In place of beta.
+_SETTLE_SECONDS = 0.5  # For writes that are under way, before a deadlock is declared.
+_OVERTAKEN_SECONDS = 1.0  # Even a call that only polls tries this long while writers overtake it.
 
 
-@functools.cache
-def _own_generator() -> np.random.Generator:
-    return np.random.default_rng()
+class Sample(NamedTuple):
+    """What `ReplayBuffer.sample` returns."""
+
+    data: Any
+    """Private copies of the rows, in the example's structure."""
+    key: torch.Tensor
+    """Each row's key, for `update_priority`."""
+    weight: torch.Tensor
+    """One importance weight for each row or window; all 1 without priorities."""
 
 
-os.register_at_fork(after_in_child=_own_generator.cache_clear)
+class Request(NamedTuple):
+    size: int
+    length: int  # Of a window, or 0 for single rows.
+    targets: list[Array | None] | None
+    beta: float
+    is_distinct: bool
 
 
-def uniform_from(generator: Any) -> Uniform:
+def seed_from(generator: Any) -> int:
     if generator is None:
-        return _own_generator().random
+        return int.from_bytes(os.urandom(8), "little")
     if isinstance(generator, np.random.Generator):
-        return generator.random
+        return int(generator.integers(2**63))
     if isinstance(generator, torch.Generator):
-        return lambda shape: torch.rand(
-            shape, generator=generator, dtype=torch.float64, device=generator.device
-        ).numpy(force=True)
+        return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
     raise TypeError(f"generator must be a torch or NumPy Generator, not {generator!r}.")
 
 
-def _evenly(ring: Ring, count: int, uniform: Uniform) -> Array:
-    keys: Array = (uniform(count) * len(ring)).astype(np.int64) + ring.counters[OLDEST]
-    return keys
+class Sampler:
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._plan = ring, ring.description.plan
+        self._gatherer = Gatherer(ring, self._plan.spans, self._plan.outputs)
 
+    def sample(self, request: Request, seed: int, out: Any, timeout: float | None) -> Sample:
+        shape = (request.size, request.length) if request.length else (request.size,)
+        if out is None:
+            return self._sample_of(self._draw(request, seed, timeout), shape)
+        targets = self._plan.schema.targets(out.data if isinstance(out, Sample) else out, shape)
+        batch = self._draw(request._replace(targets=self._plan.direct(targets)), seed, timeout)
+        self._plan.finish(batch.arrays, targets)
+        key, weight = torch.from_numpy(batch.keys), torch.from_numpy(batch.weights)
+        if isinstance(out, Sample):
+            return Sample(out.data, out.key.copy_(key), out.weight.copy_(weight))
+        return Sample(out, key, weight)
 
-def _by_priority(ring: Ring, count: int, beta: float, uniform: Uniform) -> tuple[Array, Array]:
-    """Keys, and their importance weights: 1 for the buffer's least likely row, less for others."""
-    tree = ring.summed_tree()
-    if not (least := tree.least()):
-        raise ValueError("Cannot sample: every row has priority 0, and eps is 0.")
-    slots = tree.draw(uniform((tree.depth, count)))
-    return ring.keys_at(slots), ((least / tree.leaves.take(slots)) ** beta).astype(np.float32)
+    def keys(self) -> Array:
+        """Of all the rows that can be drawn, in the order of their slots."""
+        return self._gatherer.starts(1)
 
-
-def _windows(ring: Ring, count: int, length: int, uniform: Uniform) -> Array | None:
-    """Keys of shape (count, length), evenly over all windows; None if there is no window."""
-    found = np.empty(0, np.int64)
-    for effort in _GUESSES_PER_WINDOW:
-        guesses = _evenly(ring, math.ceil(effort * count), uniform)
-        found = np.concatenate([found, guesses[ring.left.take(guesses % ring.capacity) >= length]])
-        if len(found) >= count:
-            break
-    else:
-        runs = ring.runs(ring.counters[OLDEST], ring.counters[NEXT])
-        slots = np.concatenate([a + np.flatnonzero(ring.left[a:b] >= length) for a, b in runs])
-        if not len(slots):
+    def why_not_draw(self) -> str | None:
+        if reason := self._ring.why_not_sample():
+            return reason
+        if Batch(self._gatherer, 1, 0, None, EVENLY, False).guess(0) or len(self.keys()):
             return None
-        found = ring.keys_at(slots[(uniform(count) * len(slots)).astype(np.int64)])
-    keys: Array = found[:count, None] + np.arange(length)
-    return keys
+        return "no row can be drawn"
 
+    def batches(self, keys: Array, size: int) -> Iterator[Sample]:
+        """These rows in their order, but for any that have been overwritten."""
+        while len(keys):
+            self._ring.check_open()
+            batch = Batch(self._gatherer, min(size, len(keys)), 0, None, EVENLY, False)
+            while len(keys) and (room := len(batch.keys) - batch.filled):
+                batch.take(keys[:room])
+                keys = keys[room:]
+            if count := batch.filled:
+                self._ring.count_sampled(count, is_limited=False)
+                yield self._first_of(batch, count)
 
-class Draw:
-    """One call of `sample`."""
+    def rows(self, keys: Array) -> Sample:
+        """As `batches` in one piece, but not counted as sampled."""
+        batch = Batch(self._gatherer, len(keys), 0, None, EVENLY, False)
+        batch.take(keys)
+        return self._first_of(batch, batch.filled)
 
-    keys: Array
-    weights: Array | None = None
+    def _sample_of(self, batch: Batch, shape: tuple[int, ...]) -> Sample:
+        data = self._plan.schema.build(self._plan.finish(batch.arrays), shape)
+        return Sample(data, torch.from_numpy(batch.keys), torch.from_numpy(batch.weights))
 
-    def __init__(self, ring: Ring, batch: list[int], beta: float, uniform: Uniform) -> None:
-        self._ring, self._batch, self._beta, self._uniform = ring, batch, beta, uniform
+    def _first_of(self, batch: Batch, count: int) -> Sample:
+        arrays = self._plan.finish([array[:count] for array in batch.arrays])
+        key, weight = torch.from_numpy(batch.keys[:count]), torch.ones(count, device="cpu")
+        return Sample(self._plan.schema.build(arrays, (count,)), key, weight)
 
-    def rows(self, targets: list[Array] | None, timeout: float | None) -> list[Array]:
-        ring = self._ring
+    def _draw(self, request: Request, seed: int, timeout: float | None) -> Batch:
+        ring, batch = self._ring, None
 
-        def count_and_gather() -> list[Array] | None:
-            ring.count_sampled(self.keys.size)
-            nbytes = self.keys.size * ring.description.schema.row_bytes
-            return ring.gather(self.keys, targets) if nbytes <= _LOCKED_GATHER_BYTES else None
+        def obstacle() -> str | None:
+            nonlocal batch
+            while (reason := ring.why_not_sample()) is None:
+                batch = Batch(self._gatherer, *request)
+                if not batch.guess(seed) and (reason := self._scan(batch, request, seed, timeout)):
+                    break
+                if ring.count_sampled(batch.keys.size):
+                    break
+            return reason
 
-        if (arrays := ring.run(count_and_gather, self._obstacle, timeout)) is not None:
-            return arrays
-        unchecked = ring.gather(self.keys, targets)
-        if ring.look(lambda: ring.counters[OLDEST], timeout) <= self.keys.min():
-            return unchecked
-        # A writer has overtaken us. Draw again, and this time keep it out.
-        return ring.run(lambda: ring.gather(self.keys, unchecked), self._choose, timeout)
+        ring.wait(obstacle, timeout)
+        assert batch is not None
+        return batch
 
-    def _obstacle(self) -> str | None:
-        return self._ring.why_not_sample() or self._choose()
+    def _scan(self, batch: Batch, request: Request, seed: int, timeout: float | None) -> str | None:
+        """Fill the rest of a batch from a list of all that can be drawn, or say what is missing."""
+        ring, random = self._ring, np.random.default_rng(seed)
+        deadline, is_overtaken = deadlines.after(timeout) + _OVERTAKEN_SECONDS, False
+        try:
+            while not deadlines.has_passed(deadline):
+                totals, starts = ring.totals(), self._gatherer.starts(request.length or 1)
+                starts, odds = self._odds(starts, request.beta)
+                if len(starts) < (request.size if request.is_distinct else 1):
+                    return self._shortage(request, len(starts), totals)
+                if request.is_distinct:  # Whichever of these waiting times end first.
+                    batch.take(starts[(random.exponential(size=len(odds)) / odds).argsort()])
+                else:
+                    rest = request.size - batch.filled
+                    batch.take(random.choice(starts, rest, p=odds / odds.sum()))
+                if batch.filled == request.size:
+                    return None
+                ring.check_open()
+                ring.ask_for_pause(is_overtaken := True)
+            return "the writers still overwrite rows faster than they can be copied"
+        finally:
+            if is_overtaken:
+                ring.ask_for_pause(False)
 
-    def _choose(self) -> str | None:
-        """Choose the keys, or say why there are none to choose."""
-        ring, (count, *length) = self._ring, self._batch
-        if not len(ring):
-            return "the replay buffer is empty"
-        if not length:
-            if ring.tree is None:
-                self.keys = _evenly(ring, count, self._uniform)
-            else:
-                self.keys, self.weights = _by_priority(ring, count, self._beta, self._uniform)
-            return None
-        if (keys := _windows(ring, count, length[0], self._uniform)) is not None:
-            self.keys = keys
-            return None
-        reason = f"no extend() call has left {length[0]} rows in the replay buffer"
-        if ring.why_not_write():
+    def _odds(self, starts: Array, beta: float) -> tuple[Array, Array]:
+        if beta == EVENLY:
+            return starts, np.ones(len(starts))
+        leaves = self._ring.leaves_of(starts)  # NaN for a row that has gone.
+        if len(starts) and not leaves.any():
+            raise ValueError("Cannot sample: every row has priority 0, and eps is 0.")
+        if np.isnan(leaves).all():  # The caller will find that it was overtaken.
+            return starts, np.ones(len(starts))
+        return starts[leaves > 0], leaves[leaves > 0]
+
+    def _shortage(self, request: Request, found: int, totals: dict[str, Any]) -> str:
+        ring, length = self._ring, request.length
+        if request.is_distinct:
+            reason = f"only {found} {'windows' if length else 'rows'} can be drawn"
+        elif length:
+            reason = f"no episode and no extend() call has a window of {length} rows to draw"
+        else:
+            reason = "no row has all the steps around it that its derived fields need"
+            reason = reason if len(ring) else "the replay buffer is empty"
+        if ring.why_not_write() and not deadlines.poll_until(
+            lambda: ring.totals() != totals, deadlines.after(_SETTLE_SECONDS)
+        ):
             raise MemmapRpcError(
                 f"Cannot sample: {reason}, and samples_per_insert holds the writers back. "
-                "Raise min_size or slack, or lower slice_len."
+                "Raise min_size or slack, or ask for less."
             )
         return reason

@@ -1,41 +1,33 @@
-"""`Weights`: the latest version of a model's tensors, for any number of processes.
+"""`Weights`: the latest version of a model's state, for any number of processes.
 
-    0        8        16       24         48
-    | length | signal | latest | stamp[3] | description |...| slot 0 | slot 1 | slot 2 |
+    | the header of `slots.py` | description |...| slot 0 | slot 1 | slot 2 |
 
-`latest` is 4 * version + slot, and `stamp[i]` is the version in slot i, or 0 while it is written. A
-publisher never writes the latest slot, so its death leaves that readable. It clears a stamp,
-copies, sets the stamp and then `latest`. A reader's copy is whole if the stamp outlasts it.
-
-A reader also pins its slot with a shared lock, which publishers avoid but never wait for. If both
-spare slots are pinned, the newer is overwritten, so the reader that has waited longest finishes.
+A slot has each tensor, and then the length and the bytes of the extra state, if there is any.
 """
 
 from __future__ import annotations
 
+import copy
+import io
 import json
-import time
-from collections.abc import Iterator
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memmap_rpc import _memory as memory
 from memmap_rpc import _net as net
-from memmap_rpc._memory import Futex, Locks, Mutex, Region, fence
+from memmap_rpc._memory import Region
 from memmap_rpc._util import checks
-from memmap_rpc.replay import holder
-from memmap_rpc.replay.schema import Path, in_order, is_branch, label, leaves
+from memmap_rpc.errors import ClosedError
+from memmap_rpc.replay import holder, slots
+from memmap_rpc.replay.holder import never_traced
+from memmap_rpc.replay.state import Spec, State
 
-_SLOTS = 3
-_LENGTH, _LATEST, _STAMPS = 0, 2, 3  # In words of 8 bytes.
-_SIGNAL_AT, _DESCRIPTION_AT = 8, 48
-_FIRST_PIN = 1  # Lock 0 is the publishers'.
 _ALIGNMENT = 64
-# A publisher that is killed after its last store wakes nobody, so sleepers look this often.
-_LOOK_SECONDS = 5.0
-
-_Spec = tuple[Path, torch.dtype, tuple[int, ...]]
+_MIN_EXTRA_BYTES = 1 << 20
+_PIECE_BYTES = 16 << 20  # A reader shows its progress after each, which takes a few milliseconds.
 
 
 class Weights:
@@ -49,18 +41,25 @@ class Weights:
     __deepcopy__ = holder.refuse_copy
 
     def __init__(self, source: Any, *, name: str | None = None) -> None:
-        specs = [_spec(path, value) for path, value in leaves(_tree(source, "source"))]
-        if not specs:
+        state = State(source, "source")
+        specs, extra_bytes = state.specs(), len(_pack(state))
+        if not (specs or extra_bytes):
             raise ValueError("source has no tensors in it.")
-        fields = [[path, str(dtype).removeprefix("torch."), shape] for path, dtype, shape in specs]
-        text = json.dumps({"name": net.checked_name(name), "fields": fields}).encode()
-        *_, size = _offsets(specs, len(text))
+        room = extra_bytes and max(2 * extra_bytes, _MIN_EXTRA_BYTES)
+        description = {
+            "name": net.checked_name(name),
+            "tensors": [[keys, str(dtype).split(".")[1], shape] for keys, dtype, shape in specs],
+            "extras": list(state.extras),
+            "room": room,
+        }
+        text = json.dumps(description).encode()
+        *_, size = _offsets(specs, room, len(text))
         region = memory.pool.zeros(size)
-        region.view()[:8].cast("q")[_LENGTH] = len(text)
-        region.view()[_DESCRIPTION_AT : _DESCRIPTION_AT + len(text)] = text
-        self._open(region)
+        region.view()[:8].cast("q")[0] = len(text)
+        region.view()[slots.HEADER_BYTES :][: len(text)] = text
+        self._store = _Store(region)
         self.publish(source)
-        holder.announce(self, name, region, is_new=True)
+        self._withdraw_name = holder.announce(self, name, region, is_new=True)
 
     @classmethod
     def attach(cls, name: str, *, timeout: float = 30) -> Weights:
@@ -70,164 +69,179 @@ class Weights:
     @property
     def version(self) -> int:
         """The latest version that was published whole."""
-        return self._words[_LATEST] // 4
+        return self._store.slots.version
 
+    @never_traced
     def publish(self, source: Any) -> int:
-        """Copy `source` in as a new version, and return that. It never waits for a reader."""
-        tensors = self._matching(_tree(source, "source"), "source")
-        return self._publishing.run(lambda: self._write(tensors))
+        """Copy `source` in as a new version, and return that."""
+        return self._store.publish(State(source, "source"))
 
-    def pull(self, into: Any, *, newer_than: int = 0, timeout: float | None = 0) -> int:
+    def pull(
+        self, into: Any, *, newer_than: int = 0, timeout: float | None = 0, cast: bool = False
+    ) -> int:
         """Copy the latest version into the tensors of `into`, if it is above `newer_than`.
 
         Waits up to `timeout` seconds for such a version, or for ever with None. Returns the version
-        that `into` holds: the one copied, or else `newer_than`.
+        that `into` holds: the one copied, or else `newer_than`. With `cast`, floating-point tensors
+        may have another dtype than the published ones.
         """
-        if self._words[_LATEST] // 4 <= newer_than and not self._await(newer_than, timeout):
+        if timeout == 0 and self._store.slots.version <= newer_than:
             return newer_than
-        tree = _tree(into, "into")
-        version = self._read(self._matching(tree, "into"))
-        if isinstance(into, torch.nn.Module):
-            own = set(map(id, (*into.parameters(), *into.buffers())))
-            if not own.issuperset(map(id, tree.values())):  # Extra state, or a hook's copies.
-                into.load_state_dict(tree)
-        return version
+        return self._pull(into, newer_than, checks.seconds(timeout), cast)
+
+    def close(self) -> None:
+        """Let go of the weights. Their memory is freed when their last holder does."""
+        if (store := vars(self).pop("_store", None)) is not None:
+            self._withdraw_name()
+            store.slots.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (holder.portable(self, self._region),)
+        return _arrive, (holder.portable(self, self._store.slots.region),)
 
-    def _open(self, region: Region) -> str | None:
-        """Returns the name."""
-        self._region = region
-        self._words = region.view()[:_DESCRIPTION_AT].cast("q")
-        text = bytes(region.view()[_DESCRIPTION_AT:][: self._words[_LENGTH]])
-        description = json.loads(text)
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("_store", "version"):
+                raise ClosedError("These weights were closed.")
+            raise AttributeError(f"'Weights' object has no attribute {name!r}")
+
+    @never_traced
+    def _pull(self, into: Any, newer_than: int, timeout: float | None, cast: bool) -> int:
+        has_come = self._store.slots.wait(newer_than, timeout)
+        store = self._store  # It may have been closed meanwhile.
+        return store.pull(State(into, "into"), cast) if has_come else newer_than
+
+
+class _Store:
+    """One holder's tensors over the slots."""
+
+    def __init__(self, region: Region) -> None:
+        self.slots, length = slots.Slots(region), region.view()[:8].cast("q")[0]
+        description = json.loads(bytes(region.view()[slots.HEADER_BYTES :][:length]))
+        self.name: str | None = description["name"]
         self._specs = [
-            (tuple(path), getattr(torch, dtype), tuple(shape))
-            for path, dtype, shape in description["fields"]
+            Spec(keys, getattr(torch, dtype), tuple(shape))
+            for keys, dtype, shape in description["tensors"]
         ]
-        self._paths = [path for path, _, _ in self._specs]
-        offsets = _offsets(self._specs, len(text))
+        self._keys = frozenset(description["extras"]).union(*(spec.keys for spec in self._specs))
+        self._room: int = description["room"]
+        offsets = _offsets(self._specs, self._room, length)
         storage = memory.storage_over(region, memory.Role.SHARED)
-        with torch.inference_mode(False):
-            self._slots = [
-                [_tensor(storage, next(offsets), *spec[1:]) for spec in self._specs]
-                for _ in range(_SLOTS)
-            ]
-        self._publishing = Mutex(region)
-        self._signal = Futex(region, _SIGNAL_AT)
-        name: str | None = description["name"]
-        return name
+        self._tensors: list[list[torch.Tensor]] = []
+        self._extras: list[memoryview] = []
+        for _ in range(slots.COUNT):
+            with torch.inference_mode(False):
+                self._tensors.append([_tensor(storage, next(offsets), s) for s in self._specs])
+            self._extras.append(region.view()[next(offsets) :][: 8 + self._room])
 
-    def _write(self, tensors: list[torch.Tensor]) -> int:
-        words = self._words
-        version, current = divmod(words[_LATEST], 4)
-        slot = self._spare_slot(current)
-        words[_STAMPS + slot] = 0
-        fence()
-        _copy(self._slots[slot], tensors)
-        fence()
-        words[_STAMPS + slot] = version + 1
-        fence()
-        words[_LATEST] = 4 * (version + 1) + slot
-        self._signal.wake_all()
-        return version + 1
+    def publish(self, state: State) -> int:
+        state.rename(self._keys)
+        sources = []
+        for spec in self._specs:
+            first, *untied = state.matching(spec)
+            if not all(torch.equal(first, other.to(first.device)) for other in untied):
+                raise ValueError(f"{spec.keys} were tied in version 1, and differ in source.")
+            sources.append(first)
+        if len(extra := _pack(state)) > self._room:
+            raise ValueError(
+                f"The extra state has grown to {len(extra)} bytes, and there is room for "
+                f"{self._room}. Make new Weights from this source."
+            )
 
-    def _read(self, tensors: list[torch.Tensor]) -> int:
-        words, pins = self._words, Locks(self._region)
-        while True:
-            version, slot = divmod(words[_LATEST], 4)
-            try:
-                pins.share(_FIRST_PIN + slot)
-                fence()
-                if words[_STAMPS + slot] == version:
-                    _copy(tensors, self._slots[slot])
-                    fence()
-                    if words[_STAMPS + slot] == version:
-                        return version
-            finally:
-                pins.release(_FIRST_PIN + slot)
+        def fill(slot: int) -> None:
+            with torch.no_grad():
+                for target, source in zip(self._tensors[slot], sources, strict=True):
+                    target.copy_(source)
+            self._extras[slot][: 8 + len(extra)] = len(extra).to_bytes(8, "little") + extra
 
-    def _spare_slot(self, current: int) -> int:
-        def preference(slot: int) -> tuple[bool, int]:
-            return not self._publishing.is_held_by_another(_FIRST_PIN + slot), stamps[slot]
+        return self.slots.write(fill)
 
-        stamps = self._words[_STAMPS:]
-        return max((slot for slot in range(_SLOTS) if slot != current), key=preference)
+    def pull(self, state: State, cast: bool) -> int:
+        state.rename(self._keys)
+        targets = [state.matching(spec, cast=cast) for spec in self._specs]
+        for spec, tensors in zip(self._specs, targets, strict=True):
+            if any(map(_repeats_elements, tensors)):
+                raise ValueError(f"{spec.keys[0]!r} in into is expanded, and cannot be written.")
+        if not (state.extras or state.needs_loading()):
+            return self._read(targets)[0]
+        before = {key: tensor.detach().clone() for key, tensor in state.tensors.items()}
+        extras_before = copy.deepcopy(state.get_extras())
 
-    def _await(self, newer_than: int, timeout: float | None) -> bool:
-        if timeout == 0:
-            return False
-        seconds = checks.seconds(timeout)
-        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
-        while True:
-            seen = self._signal.read()
-            fence()
-            if self.version > newer_than:
-                return True
-            if (remaining := deadline - time.monotonic()) <= 0:
-                return False
-            self._signal.wait(seen, min(remaining, _LOOK_SECONDS))
+        def load(extras: dict[str, Any]) -> None:
+            state.set_extras(extras)
+            if state.module is not None:
+                with torch.inference_mode(any(t.is_inference() for t in state.tensors.values())):
+                    state.module.load_state_dict(state.tree)
 
-    def _matching(self, tree: Any, what: str) -> list[torch.Tensor]:
-        tensors = in_order(tree, self._paths, what)
-        for tensor, spec in zip(tensors, self._specs, strict=True):
-            if (found := _spec(spec[0], tensor)) != spec:
-                raise ValueError(
-                    f"{label(spec[0])} in {what} is {found[1]} of shape {found[2]}, and must be "
-                    f"{spec[1]} of shape {spec[2]}."
-                )
-        return tensors
+        try:
+            version, extra = self._read(targets)
+            load(torch.load(io.BytesIO(extra), "cpu", weights_only=False) if extra else {})
+        except BaseException:
+            with torch.inference_mode():
+                for key, tensor in state.tensors.items():
+                    tensor.copy_(before[key])
+            load(extras_before)
+            raise
+        return version
+
+    def _read(self, targets: list[list[torch.Tensor]]) -> tuple[int, bytes]:
+        extra = b""
+
+        def copy_slot(slot: int, is_whole: Callable[[], bool]) -> None:
+            nonlocal extra
+            for source, tensors in zip(self._tensors[slot], targets, strict=True):
+                for tensor in tensors:
+                    for target, piece in _pieces(tensor, source):
+                        target.copy_(piece)
+                        if not is_whole():
+                            return
+            stored = self._extras[slot]
+            extra = bytes(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+
+        with torch.inference_mode():  # Unlike no_grad, it can write to every kind of tensor.
+            return self.slots.read(copy_slot), extra
 
 
 def _arrive(region: Region) -> Weights:
     weights = Weights.__new__(Weights)
-    holder.announce(weights, weights._open(region), region, is_new=False)
+    store = weights._store = _Store(region)
+    weights._withdraw_name = holder.announce(weights, store.name, region, is_new=False)
     return weights
 
 
-def _tree(source: Any, what: str) -> dict[str, Any]:
-    """A flat dict with dotted keys, so that a Module, its state_dict and its TensorDict agree."""
-    if isinstance(source, torch.nn.Module):
-        source = source.state_dict(keep_vars=True)
-    elif not is_branch(source):
-        raise TypeError(
-            f"{what} must be a Module, dict or TensorDict, not {type(source).__name__}."
-        )
-    flat = [(".".join(path), value) for path, value in leaves(source)]
-    if len(tree := dict(flat)) < len(flat):
-        raise ValueError(f"{what} has two keys that are the same when joined with dots.")
-    return tree
+def _pack(state: State) -> bytes:
+    if not state.extras:
+        return b""
+    try:
+        torch.save(state.get_extras(), file := io.BytesIO())
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(f"The extra state in source cannot be pickled: {error}") from error
+    return file.getvalue()
 
 
-def _spec(path: Path, value: Any) -> _Spec:
-    if (
-        not isinstance(value, torch.Tensor)
-        or value.layout is not torch.strided
-        or value.is_quantized
-        or value.is_meta
-    ):
-        raise TypeError(f"{label(path)} must be a dense tensor with data, not {value!r:.60}.")
-    return path, value.dtype, tuple(value.shape)
-
-
-def _offsets(specs: list[_Spec], text_length: int) -> Iterator[int]:
-    """Where each tensor of each slot starts, and last where the region ends."""
-    offset = _DESCRIPTION_AT + text_length
-    for _, dtype, shape in specs * _SLOTS:
+def _offsets(specs: list[Spec], room: int, text_length: int) -> Iterator[int]:
+    """Where each part of each slot starts, and last where the region ends."""
+    offset = slots.HEADER_BYTES + text_length
+    sizes = [spec.dtype.itemsize * torch.Size(spec.shape).numel() for spec in specs]
+    for size in [*sizes, 8 + room] * slots.COUNT:
         yield (offset := memory.libc.round_up(offset, _ALIGNMENT))
-        offset += dtype.itemsize * torch.Size(shape).numel()
+        offset += size
     yield offset
 
 
-def _tensor(
-    storage: torch.UntypedStorage, offset: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
-    count = torch.Size(shape).numel()
-    return memory.view_of(storage, dtype, offset // dtype.itemsize, (count,), (1,)).view(shape)
+def _tensor(storage: torch.UntypedStorage, offset: int, spec: Spec) -> torch.Tensor:
+    count, start = torch.Size(spec.shape).numel(), offset // spec.dtype.itemsize
+    return memory.view_of(storage, spec.dtype, start, (count,), (1,)).view(spec.shape)
 
 
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    with torch.no_grad():
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+def _repeats_elements(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and any(
+        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _pieces(target: torch.Tensor, source: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    if (count := -(-source.nbytes // _PIECE_BYTES)) <= 1:
+        return [(target, source)]
+    dim = source.shape.index(max(source.shape))
+    return list(zip(target.chunk(count, dim), source.chunk(count, dim), strict=True))

@@ -1,0 +1,29 @@
+from collections.abc import Callable
+from typing import Any
+
+from memmap_rpc.replay.fields import Array
+from memmap_rpc.replay.ring import Ring
+
+STEP: int
+LAST: int
+TERMINAL: int
+FINAL: int
+
+class Appender:
+    def __init__(self, ring: Ring) -> None: ...
+    def one(
+        self,
+        values: list[Any],
+        leaf: float | None,
+        timeout: float | None,
+        previous: int = -1,
+        kind: int = ...,
+    ) -> int: ...
+    def many(
+        self,
+        values: list[Any],
+        leaves_for: Callable[[int], Array | None] | None,
+        timeout: float | None,
+        previous: Array | None = None,
+        kinds: Array | None = None,
+    ) -> Array: ...

@@ -1,0 +1,25 @@
+from memmap_rpc.replay.fields import Array
+from memmap_rpc.replay.ring import Ring
+
+class Gatherer:
+    def __init__(
+        self, ring: Ring, spans: list[tuple[int, int]], outputs: list[tuple[int | None, int | None]]
+    ) -> None: ...
+    def starts(self, length: int) -> Array: ...
+
+class Batch:
+    arrays: list[Array]
+    keys: Array
+    weights: Array
+    filled: int
+    def __init__(
+        self,
+        gatherer: Gatherer,
+        count: int,
+        length: int,
+        targets: list[Array | None] | None,
+        beta: float,
+        is_distinct: bool,
+    ) -> None: ...
+    def guess(self, seed: int) -> bool: ...
+    def take(self, keys: Array) -> None: ...
