@@ -59,6 +59,6 @@ $(VENV)/packages: setup.cfg constraints.txt
 	touch $@ $(VENV)/installed
 
 # Pip has compiled the core in place. This does so again once a source is newer.
-$(VENV)/installed: $(wildcard memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd) | $(VENV)/packages
+$(VENV)/installed: $(wildcard memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd memmap_rpc/*/*.h) | $(VENV)/packages
 	@if [ -n "$$(find $^ -newer $@)" ]; then $(BIN)/python setup.py --quiet build_ext --inplace; fi
 	@touch $@

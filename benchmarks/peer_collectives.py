@@ -12,6 +12,17 @@ import torch.distributed as dist
 import memmap_rpc
 from memmap_rpc._bench import collectives
 
+SIZES = (256, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
+
+
+class NoOp(dist.ProcessGroup):
+    """What is left of a call when the backend does nothing: torch's own Python wrapper."""
+
+    def allreduce(self, *_):
+        pass
+
+    all_gather_single = broadcast = reduce_scatter_single = all_to_all_single = allreduce
+
 
 def take_part(folder, seconds):
     from mpi4py import MPI
@@ -21,20 +32,23 @@ def take_part(folder, seconds):
     url = f"file://{folder}/store"
     dist.init_process_group("memmap", init_method=url, rank=world.rank, world_size=world.size)
 
-    def all_reduce(_, tensor):
-        array = tensor.numpy()
-        return lambda: world.Allreduce(MPI.IN_PLACE, array)
-
-    def all_gather(output, tensor):
-        arrays = tensor.numpy(), output.numpy()
-        return lambda: world.Allgather(*arrays)
+    def on_mpich(work, output, tensor):
+        output, tensor = output.numpy(), tensor.numpy()
+        return {
+            "all_reduce": lambda: world.Allreduce(MPI.IN_PLACE, tensor),
+            "all_gather": lambda: world.Allgather(tensor, output),
+            "broadcast": lambda: world.Bcast(tensor),
+            "reduce_scatter": lambda: world.Reduce_scatter_block(tensor, output),
+            "all_to_all": lambda: world.Alltoall(tensor, output),
+        }[work]
 
     contenders = {
         "memmap": collectives.on_group(None),
         "memmap, shared": collectives.on_group(None, memmap_rpc.empty),
-        "MPICH": collectives.Contender(all_reduce, all_gather),
+        "MPICH": collectives.Contender(on_mpich),
+        "limit: no-op": collectives.on_group(NoOp(world.rank, 2))._replace(is_checked=False),
     }
-    rows = collectives.compare(contenders, collectives.SIZES, seconds)
+    rows = collectives.compare(contenders, collectives.WORKS, SIZES, seconds)
     dist.destroy_process_group()
     if world.rank == 0:
         Path(folder, "rows").write_bytes(pickle.dumps(rows))

@@ -15,7 +15,7 @@ CFLAGS="$flags -fwrapv" LDFLAGS=$flags "$PYTHON" setup.py --quiet build_ext --in
 export PYTHONMALLOC=malloc PYTHONPATH=$scratch
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$scratch/report
 LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so)"
-[ $# -gt 0 ] || set -- tests/test_{codec,fuzz,connections,runtime,refs,views,far,replay,replay_files,episodes}.py
+[ $# -gt 0 ] || set -- tests/test_{codec,fuzz,connections,runtime,refs,views,far,replay,replay_files,episodes,collectives}.py
 status=0
 LD_PRELOAD=$LD_PRELOAD "$PYTHON" -m pytest "$@" || status=$?
 ! grep -s -A40 ERROR report.* && exit $status

@@ -32,6 +32,8 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(rank):
         (lambda: dist.all_reduce(ones.int() if odd else ones), "float32.*int32"),
         (lambda: dist.all_reduce(ones, op.MAX if odd else op.SUM), "op=SUM.*op=MAX"),
         (lambda: dist.group.WORLD.allreduce([ones, torch.ones(1 + odd)]).wait(), "2 coalesced"),
+        (lambda: dist.all_reduce(ones.to_sparse() if odd else ones), "2 called sparse_all_reduce"),
+        (lambda: dist.all_reduce(torch.ones(4 + odd).to_sparse()), r"2 has the shape \(5,\)"),
         (lambda: dist.broadcast(ones, int(odd)), "root=0.*root=1"),
         (lambda: dist.reduce(ones, int(odd)), "root=0.*root=1"),
         (
@@ -60,7 +62,8 @@ def test_bad_arguments_are_named(rank):
     ones = torch.ones(4)
     for call, error, text in (
         (lambda: dist.all_reduce(torch.ones(2, device="meta")), UnsupportedError, "NCCL"),
-        (lambda: dist.all_reduce(ones.to_sparse()), UnsupportedError, "sparse"),
+        (lambda: dist.broadcast(ones.to_sparse(), 0), UnsupportedError, "sparse"),
+        (lambda: dist.all_reduce(ones.to_sparse(), dist.ReduceOp.MAX), TypeError, "sparse.*MAX"),
         (lambda: dist.all_reduce(ones, dist.ReduceOp.BAND), TypeError, "float32 with BAND"),
         (lambda: dist.all_reduce(ones.int(), dist.ReduceOp.AVG), TypeError, "int32 with AVG"),
         (lambda: dist.all_reduce(ones.expand(2, 4)), ValueError, "expanded"),
@@ -161,7 +164,7 @@ def test_ctrl_c_ends_a_wait_and_breaks_the_group(rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupt():
-        eventually(lambda: any(dist.group.WORLD.group._board._asleep))
+        eventually(lambda: dist.group.WORLD.group.plan.staging.has_sleepers)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
@@ -206,14 +209,15 @@ def test_teardown_leaves_nothing(rank):
 def test_receive_fails_if_the_sender_gave_up_while_its_tensor_was_being_read(rank):
     tensor, mesh = memmap_rpc.zeros(MIB), dist.group.WORLD.group.mesh
     if rank:
-        write = flat.Flat.write
+        whole = flat.as_target(tensor)
 
-        def slowly(*args):  # The wire's thread does not see the news until this is over.
-            mesh.wires[0].send(["failure", "the sender gave up"])
-            eventually(lambda: torch.frombuffer(libc.view(args[3], 4), dtype=torch.float32) == 7)
-            write(*args)
+        def slowly(*args):  # The reader's thread does not see the news until this is over.
+            mesh.connections[0].send(["failure", "the sender gave up"])
+            eventually(lambda: torch.frombuffer(libc.view(args[2], 4), dtype=torch.float32) == 7)
+            whole.write(*args)
 
-        flat.Flat.write = slowly
+        target = types.SimpleNamespace(nbytes=whole.nbytes, dtype=whole.dtype, write=slowly)
+        backend.as_target = lambda _: target
         with pytest.raises(PeerError):
             dist.recv(tensor, 0)
     else:

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import itertools
 import random
 import warnings
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch import nn
 
 import memmap_rpc
 from memmap_rpc import _memory as memory
-from memmap_rpc.collectives import boards, flat
+from memmap_rpc.collectives import flat, staging
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 INTEGERS = [
@@ -179,7 +181,7 @@ CHECKS += [all_reduce, reduce_scatter, reduce_scatter_in_place, all_to_all, all_
 
 
 def check_random_cases(rank, size, count):
-    spans_hosts = isinstance(dist.group.WORLD.group._board, boards.WireBoard)
+    spans_hosts = isinstance(dist.group.WORLD.group.plan.staging, staging.FarStagingBuffer)
     for seed in range(count):
         case, check = Case(1000 * size + seed, rank, size), CHECKS[seed % len(CHECKS)]
         found, expected = check(case)
@@ -207,7 +209,7 @@ def test_any_range_of_any_view_is_read_and_written_in_order():
         tensor = tensor.conj() if rng.random() < 0.5 else tensor
         first, end = sorted(rng.sample(range(tensor.numel() + 1), 2))
         window, expected = (
-            flat.Flat(tensor).window(8 * first, 8 * (end - first)),
+            flat.as_source(tensor).window(8 * first, 8 * (end - first)),
             tensor.flatten().clone(),
         )
         part = window.private_copy().tensor
@@ -227,6 +229,81 @@ def test_half_types_are_summed_in_float32_and_overflow_is_quiet(rank):
     assert leaf.isinf().all()
 
 
+@pytest.mark.parametrize("size", [2, 3])
+@group()
+def test_every_half_precision_value_is_combined_and_rounded_as_torch_does(rank, size):
+    every = torch.arange(-(2**15), 2**15 + 3).short()  # With a tail that fills no vector.
+    for dtype, name in itertools.product((torch.float16, torch.bfloat16), list(FOLDS)[:5]):
+        values = [every.roll(997 * other * (1 + other)).view(dtype) for other in range(size)]
+        dist.all_reduce(tensor := values[rank].clone(), getattr(dist.ReduceOp, name))
+        total = functools.reduce(FOLDS[name], [value.float() for value in values])
+        expected = (total / size if name == "AVG" else total).to(dtype)
+        torch.testing.assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@group()
+def test_integers_keep_their_sign_and_wrap_around(rank):
+    for kind, bits in itertools.product(("int", "uint"), (8, 16, 32, 64)):
+        limits = np.iinfo(f"{kind}{bits}")
+        values = np.array([[limits.min, limits.max, 3], [1, limits.max, limits.min]], limits.dtype)
+        values = values.repeat(99, axis=1)
+        for name, fold in (
+            ("SUM", np.add),
+            ("PRODUCT", np.multiply),
+            ("MIN", np.minimum),
+            ("MAX", np.maximum),
+        ):
+            dist.all_reduce(tensor := torch.tensor(values[rank]), getattr(dist.ReduceOp, name))
+            assert tensor.tolist() == fold(*values).tolist()
+
+
+def sparse_of(rank, dtype, sparse_dim):
+    """Uncoalesced, and empty on rank 1."""
+    generator, count = torch.Generator().manual_seed(rank), 40 * abs(rank - 1)
+    indices = torch.randint(5, (sparse_dim, count), generator=generator)
+    values = torch.randint(200, (count, *[5] * (3 - sparse_dim)), generator=generator).to(dtype)
+    return torch.sparse_coo_tensor(indices, values, (5, 5, 5), check_invariants=True)
+
+
+def check_sparse(rank, size):
+    for dtype, sparse_dim in ((torch.float32, 1), (torch.bfloat16, 2), (torch.int64, 3)):
+        total = sum(
+            sparse_of(other, dtype, sparse_dim).double().to_dense() for other in range(size)
+        )
+        dist.all_reduce(tensor := sparse_of(rank, dtype, sparse_dim))
+        assert tensor.is_coalesced() and torch.equal(tensor.to_dense(), total.to(dtype))
+    work = dist.all_reduce(tensor := tensor.double(), dist.ReduceOp.AVG, async_op=True)
+    assert torch.equal(work.get_future().wait()[0].to_dense(), total)
+
+
+@group(3)
+def test_sparse_tensors_are_summed(rank):
+    check_sparse(rank, 3)
+
+
+@group()
+def test_ddp_trains_a_sparse_embedding_as_on_gloo(rank):
+    def trained(process_group):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 1))
+        together = nn.parallel.DistributedDataParallel(model, process_group=process_group)
+        for batch in torch.randint(50, (5, 2, 12)):
+            model.zero_grad()
+            together(batch[rank]).square().mean().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        assert model[0].weight.grad.is_sparse
+        return list(model.parameters())
+
+    torch.testing.assert_close(trained(None), trained(dist.new_group(backend="gloo")))
+
+
+@group()
+def test_handle_of_a_blocking_call_is_a_finished_work(rank):
+    (options := dist.AllreduceOptions()).asyncOp = False
+    work = dist.group.WORLD.allreduce([torch.ones(1)], options)
+    assert work.wait() and work.is_completed() and work.get_future().wait() == [2]
+
+
 @group(3)
 def test_all_reduce_can_be_composed_by_hand(rank):
     tensor = torch.arange(3.0 * MIB) % 1000 * (rank + 1)
@@ -240,16 +317,20 @@ def test_all_reduce_can_be_composed_by_hand(rank):
 def test_staging_is_bounded_and_shared_tensors_skip_it(rank):
     shared, strided = memmap_rpc.zeros(16 * MIB).add_(1), torch.ones(4096, 4096).t()
     outputs = torch.zeros(32 * MIB).add_(1).chunk(2)
-    staged, read = [], flat.Flat.read
-    flat.Flat.read = lambda *args: (staged.append(args[2]), read(*args))
-    dist.all_reduce(shared)
+    region = dist.group.WORLD.group.plan.staging.region
+    outboxes = memory.bytes_of(region)[memory.libc.PAGE :].view(torch.float32)
+    assert region.nbytes <= 2 * 2 * MIB + memory.libc.PAGE
     dist.all_gather(list(outputs), shared)
-    assert not staged and (outputs[1 - rank] == 2).all()
+    assert (outputs[1 - rank] == 1).all() and not outboxes.any()
+    dist.barrier()
+    dist.all_reduce(shared)
+    assert (shared == 2).all() and not (outboxes == 1).any()  # Only the sums pass through them.
+    dist.barrier()
     before = psutil.Process().memory_info().rss
     dist.all_reduce(strided)
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) << 10 for line in status if "VmHWM" in line)
-    assert peak < before + 32 * MIB and max(staged) <= MIB and (strided == 2).all()
+    assert peak < before + 32 * MIB and (strided == 2).all()
 
 
 @group()

@@ -27,7 +27,7 @@ from harness import (
     total,
     via_sync,
 )
-from test_collectives import check_random_cases
+from test_collectives import check_random_cases, check_sparse
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, parallel
@@ -199,6 +199,7 @@ def collectives_match_local_arithmetic_and_reduce_within_hosts_first(rank):
         return psutil.net_io_counters(pernic=True)[INTERFACE].bytes_sent
 
     check_random_cases(rank, 4, count=40)
+    check_sparse(rank, 4)
     tensor, before = torch.full((4 * MIB,), rank + 1.0), sent()
     dist.all_reduce(tensor)
     dist.barrier()

@@ -3,14 +3,16 @@
 import asyncio
 import datetime
 import os
+import random
 import secrets
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import DEADLINE, EXAMPLES, MIB, die, eventually, free_port, processes, python, succeed
 
-from memmap_rpc.collectives import BrokenWorldException, WorldManager, communicator
+from memmap_rpc.collectives import BrokenWorldException, WorldManager, communicator, engines
 from memmap_rpc.errors import BrokenError, ClosedError, MismatchError, UnsupportedError
 
 BACKENDS = ["memmap", "gloo"]
@@ -142,13 +144,44 @@ async def cancel_calls(manager, name):
         assert [type(error) for error in errors] == [MismatchError] * 2
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(ours.all_reduce(early, world_name=name), 0.05)
-        with pytest.raises(BrokenWorldException, match="rank 0 cancelled its allreduce"):
+        with pytest.raises(BrokenWorldException, match="rank 0 cancelled its all_reduce"):
             await theirs.all_reduce(late, world_name=name)
         assert (early, late) == (0, 1) and ours.is_broken(name)
 
 
 def test_cancelling_withdraws_a_recv_and_breaks_the_world_of_a_collective(name):
     run(cancel_calls, name)
+
+
+async def loop_of_collectives(manager, name, rank):
+    """Some end at once, and some go on in the background, after any number of steps."""
+    await manager.initialize_world(name, rank, 2)
+    rng, ticks = random.Random(rank), []
+
+    async def tick():
+        while True:
+            ticks.append(await asyncio.sleep(0))
+
+    ticking = asyncio.ensure_future(tick())
+    for number in range(600):
+        tensors = [torch.full((size,), rank + number) for size in (1, 50_000 * (number % 3))]
+        time.sleep(rng.choice([0, 0, 0, 0.0003]))
+        if number % 50 == 0:
+            await asyncio.gather(*(manager.communicator.all_reduce(t, SUM, name) for t in tensors))
+        else:
+            for tensor in tensors:
+                await manager.communicator.all_reduce(tensor, SUM, name)
+        assert all((tensor == 2 * number + 1).all() for tensor in tensors)
+    await manager.initialize_world(alone := f"{name} {rank}", 0, 1)
+    ticks.clear()
+    while len(ticks) < 3:  # These never wait, and still let other tasks run.
+        await manager.communicator.barrier(alone)
+    ticking.cancel()
+
+
+def test_collectives_keep_their_order_on_and_off_the_event_loop(name):
+    with processes() as start:
+        succeed(*(start(run, loop_of_collectives, name, rank) for rank in range(2)))
 
 
 async def cancel_too_late(manager, name):
@@ -233,7 +266,7 @@ async def on_torchs_own_group(_, rank, path):
     """The adapter that "nccl" uses, over the one group of torch's that runs without a GPU."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     limit = datetime.timedelta(seconds=DEADLINE)
-    world = communicator.World(dist.ProcessGroupGloo(dist.FileStore(str(path), 2), rank, 2, limit))
+    world = engines.TorchWorld(dist.ProcessGroupGloo(dist.FileStore(str(path), 2), rank, 2, limit))
     await use_everything(communicator.Communicator({"w": world}), rank, 2, "w")
     world.close()
 

@@ -21,10 +21,11 @@ from memmap_rpc._memory.tensor import (
     is_dense,
     prototypes,
     reach,
+    repeats_elements,
     view_of,
 )
 from memmap_rpc._memory.usage import settle, stats, totals
-from memmap_rpc._memory.waits import Futex, Spinner, compare_exchange, fence
+from memmap_rpc._memory.waits import Futex, compare_exchange, fence
 
 __all__ = [
     "CAN_MOVE",
@@ -38,7 +39,6 @@ __all__ = [
     "Role",
     "Segment",
     "SharedTensor",
-    "Spinner",
     "adopt",
     "adoption",
     "array_over",
@@ -64,6 +64,7 @@ __all__ = [
     "prototypes",
     "reach",
     "region_of",
+    "repeats_elements",
     "settle",
     "share",
     "stats",

@@ -123,6 +123,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
+def repeats_elements(tensor: torch.Tensor) -> bool:
+    """Whether it is expanded, so that it cannot be written to."""
+    return not tensor.is_contiguous() and any(
+        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements from a view's first to its last, gaps included."""
     if 0 in shape:

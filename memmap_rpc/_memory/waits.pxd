@@ -54,9 +54,10 @@ cdef void futex_wake(uint32_t* word) noexcept nogil
 
 
 cdef class Spinner:
+    cdef double seconds
     cdef int rest, penalty
     cdef bint is_crowded
 
-    cdef bint is_resting(self) noexcept
+    cdef bint is_resting(self) noexcept nogil
     cdef bint spin_until(self, Condition is_ready, void* context) noexcept nogil
     cdef bint learn(self, bint came) noexcept nogil

@@ -104,7 +104,10 @@ cdef class Spinner:
     yields its core, so it does little harm when the other process needs that core.
     """
 
-    cdef bint is_resting(self) noexcept:
+    def __cinit__(self, double seconds=SPIN_SECONDS):
+        self.seconds = seconds
+
+    cdef bint is_resting(self) noexcept nogil:
         """Ask before each spin. After spins that failed, a growing number of waits do without."""
         if not self.rest:
             return False
@@ -114,7 +117,7 @@ cdef class Spinner:
     cdef bint spin_until(self, Condition is_ready, void* context) noexcept nogil:
         """Whether the event came. If it did not, the caller goes to sleep."""
         cdef double time = now()
-        cdef double deadline = time + SPIN_SECONDS, turn_ends = time + TURN_SECONDS, before
+        cdef double deadline = time + self.seconds, turn_ends = time + TURN_SECONDS, before
         cdef int _
         while not is_ready(context):
             if self.is_crowded or time > turn_ends:
@@ -131,18 +134,6 @@ cdef class Spinner:
                     if is_ready(context):
                         return self.learn(True)
                 time = now()
-        return self.learn(True)
-
-    def spin(self, is_ready):
-        """The same for a condition in Python."""
-        cdef double deadline = now() + SPIN_SECONDS
-        if self.is_resting():
-            return False
-        while not is_ready():
-            with nogil:
-                sched_yield()
-            if now() > deadline:
-                return self.learn(False)
         return self.learn(True)
 
     cdef bint learn(self, bint came) noexcept nogil:

@@ -13,6 +13,10 @@ def after(timeout: float | None) -> float:
     return NEVER if timeout is None else time.monotonic() + timeout
 
 
+def left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0.0)
+
+
 def has_passed(deadline: float) -> bool:
     return time.monotonic() >= deadline
 
@@ -21,7 +25,7 @@ def poll_until(condition: Callable[[], object], deadline: float) -> bool:
     """Wait for something rare, which has no event to sleep on. Returns whether it came."""
     pause = 50e-6
     while not condition():
-        if (left := deadline - time.monotonic()) <= 0:
+        if has_passed(deadline):
             return False
-        time.sleep(min(pause := min(1.5 * pause, 0.02), left))
+        time.sleep(min(pause := min(1.5 * pause, 0.02), left(deadline)))
     return True

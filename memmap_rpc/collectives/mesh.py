@@ -1,7 +1,7 @@
-"""One rank's wires to all others, and what they tell it about the health of the group.
+"""One rank's connections to all others, and what they tell it about the health of the group.
 
 A rank that ends in good order says goodbye, which fails only those who still wait for it. Any other
-end of a wire, and any failure of one rank, breaks the whole group for good.
+end of a connection, and any failure of one rank, breaks the whole group for good.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ import collections
 import contextlib
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from memmap_rpc import _net as net
+from memmap_rpc._util import deadlines
 from memmap_rpc._util.threads import start_thread
-from memmap_rpc.collectives.wires import Frame, Note, Wire
+from memmap_rpc.collectives.connections import Connection, Frame, Note
 from memmap_rpc.errors import BrokenError, MemmapRpcError, PeerError
 
 _GOODBYE, _FAILURE = "goodbye", "failure"
@@ -29,15 +29,20 @@ class Mesh:
     """Safe to use from any thread. The first item of a note names its channel."""
 
     def __init__(
-        self, rank: int, wires: dict[int, Wire], labels: Sequence[int], timeout: float
+        self, rank: int, connections: dict[int, Connection], labels: Sequence[int], timeout: float
     ) -> None:
-        self.rank, self.size, self.wires, self.timeout = rank, len(labels), wires, timeout
+        self.rank, self.size, self.connections, self.timeout = (
+            rank,
+            len(labels),
+            connections,
+            timeout,
+        )
         self.labels = labels  # What users call each rank: its number in the default group.
         self.failure: str | None = None
         self.is_closed = False  # By this rank.
         self.left: set[int] = set()
         self.is_working = False  # Whether this rank is inside a collective.
-        # A channel without a handler keeps its frames for `take`. Handlers run on wires' threads.
+        # A channel without a handler keeps its frames for `take`. Handlers run on the readers.
         self.handlers: dict[str, Handler] = {}
         self.observers: list[Callable[[], None]] = []  # Told when `failure` or `left` changes.
         self._changed = threading.Condition()
@@ -47,26 +52,26 @@ class Mesh:
         _meshes.add(self)
 
     def start(self) -> None:
-        self._readers = [start_thread("wire", self._read, peer) for peer in self.wires]
+        self._readers = [start_thread("reader", self._read, peer) for peer in self.connections]
 
     def name(self, *ranks: int) -> str:
         return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(self.labels[r]) for r in ranks)}"
 
     def take(self, channel: str, peers: Sequence[int]) -> list[Frame]:
         """The next frame on `channel` from each of `peers`."""
-        deadline = time.monotonic() + self.timeout
+        deadline = deadlines.after(self.timeout)
         with self._changed:
             queues = [self._inbox[channel, peer] for peer in peers]
             while missing := [p for p, frames in zip(peers, queues, strict=True) if not frames]:
-                self._changed.wait(self.patience(missing, self.left, deadline))
+                self.check_wait(missing, self.left, deadline)
+                self._changed.wait(deadlines.left(deadline))
             return [frames.popleft() for frames in queues]
 
-    def patience(self, missing: Sequence[int], left: set[int], deadline: float) -> float:
-        """How much longer to wait for ranks that were missing after those had left. May raise."""
+    def check_wait(self, missing: Sequence[int], left: set[int], deadline: float) -> None:
+        """Raise if it is of no use to wait for ranks that were missing after those had left."""
         self.check(left.intersection(missing))
-        if (remaining := deadline - time.monotonic()) <= 0:
+        if deadlines.has_passed(deadline):
             raise self.timed_out(missing)
-        return remaining
 
     def timed_out(self, missing: Sequence[int]) -> PeerError:
         return PeerError(
@@ -94,15 +99,15 @@ class Mesh:
         """Say goodbye, and wait for the answers: they show that all that was sent has arrived."""
         self._tell_everyone([_GOODBYE])
         self._set_failure("this rank has closed it")
-        deadline = time.monotonic() + patience
+        deadline = deadlines.after(patience)
         for reader in self._readers:
-            reader.join(max(0.0, deadline - time.monotonic()))
-        for wire in self.wires.values():
-            wire.cut()
+            reader.join(deadlines.left(deadline))
+        for connection in self.connections.values():
+            connection.cut()
         for reader in self._readers:
             reader.join(1)
-        for wire in self.wires.values():
-            wire.close()
+        for connection in self.connections.values():
+            connection.close()
         with self._changed:
             self._inbox.clear()
             self.handlers.clear()
@@ -123,13 +128,13 @@ class Mesh:
             observer()
 
     def _tell_everyone(self, note: Note) -> None:
-        for wire in self.wires.values():
+        for connection in self.connections.values():
             with contextlib.suppress(MemmapRpcError):
-                wire.send(note)
+                connection.send(note)
 
     def _read(self, peer: int) -> None:
         try:
-            while self._handle(peer, *self.wires[peer].receive()):
+            while self._handle(peer, *self.connections[peer].receive()):
                 pass
         except net.ENDED:
             self.fail(f"{self.name(peer)} died")
@@ -140,7 +145,7 @@ class Mesh:
         if (channel := note[0]) == _GOODBYE:
             self.left = self.left | {peer}  # Replaced, so that a reader's set never changes.
             self._announce()
-            self.wires[peer].send([_GOODBYE])
+            self.connections[peer].send([_GOODBYE])
             return False
         if channel == _FAILURE:
             self._set_failure(note[1])

@@ -16,9 +16,9 @@ from concurrent.futures import Future
 import torch
 
 from memmap_rpc import _memory as memory
+from memmap_rpc.collectives.connections import SMALL_BLOCK, NearConnection, Note
 from memmap_rpc.collectives.flat import NOTHING, Flat
 from memmap_rpc.collectives.mesh import Mesh
-from memmap_rpc.collectives.wires import SMALL_BLOCK, NearWire, Note
 from memmap_rpc.errors import MismatchError, PeerError
 
 _PIECE_BYTES = 2 << 20
@@ -32,7 +32,7 @@ class _Transfer:
     tag: int
     future: Future[int] = dataclasses.field(default_factory=Future)  # Gives the peer.
     done: int = 0  # Bytes sent, or bytes received.
-    is_lent: bool = False
+    is_zero_copy: bool = False
 
 
 class Pairs:
@@ -56,7 +56,7 @@ class Pairs:
         with self._lock:
             self._check(peer)
             block = self._piece(transfer, peer) if flat.nbytes <= SMALL_BLOCK else None
-            self._mesh.wires[peer].send(["offer", number, tag, _describe(flat)], block)
+            self._mesh.connections[peer].send(["offer", number, tag, _describe(flat)], block)
             self._sends[number] = transfer
         return transfer.future
 
@@ -74,14 +74,14 @@ class Pairs:
 
     def _check(self, peer: int | None) -> None:
         mesh = self._mesh
-        if peer is not None and peer not in mesh.wires:
+        if peer is not None and peer not in mesh.connections:
             raise ValueError(f"Rank {mesh.rank} of {mesh.size} has no peer {peer}.")
-        mesh.check([peer] if peer is not None else mesh.wires if self._is_alone() else ())
-        if not mesh.wires:
+        mesh.check([peer] if peer is not None else mesh.connections if self._is_alone() else ())
+        if not mesh.connections:
             raise ValueError("A group of one has nobody to receive from.")
 
     def _is_alone(self) -> bool:
-        return self._mesh.left >= self._mesh.wires.keys()
+        return self._mesh.left >= self._mesh.connections.keys()
 
     def _on_offer(self, peer: int, note: Note, block: torch.Tensor | None) -> None:
         with self._lock:
@@ -102,14 +102,14 @@ class Pairs:
                 f"The ranks disagree: {mesh.name(peer)} sends {offered}, and "
                 f"{mesh.name(mesh.rank)} receives {wanted}."
             )
-            mesh.wires[peer].send(["answer", number, complaint])
+            mesh.connections[peer].send(["answer", number, complaint])
             transfer.future.set_exception(MismatchError(complaint))
             return True
         self._receives[peer, number] = transfer
         if block is not None:
             self._on_data(peer, ["data", number, False], block)
         else:
-            mesh.wires[peer].send(["answer", number, _AHEAD])
+            mesh.connections[peer].send(["answer", number, _AHEAD])
         return True
 
     def _on_data(self, peer: int, note: Note, block: torch.Tensor | None) -> None:
@@ -122,10 +122,10 @@ class Pairs:
                     transfer.flat.write(transfer.done, nbytes, block.data_ptr() + start)
                 transfer.done += nbytes
                 if transfer.done == transfer.flat.nbytes and not note[2]:
-                    self._mesh.wires[peer].send(["answer", note[1], 0])
+                    self._mesh.connections[peer].send(["answer", note[1], 0])
                     self._receives.pop((peer, note[1])).future.set_result(peer)
                     return
-        self._mesh.wires[peer].send(["answer", note[1], 1])
+        self._mesh.connections[peer].send(["answer", note[1], 1])
 
     def _on_answer(self, peer: int, note: Note, _: torch.Tensor | None) -> None:
         """An answer is a complaint, or how many more pieces to send: 0 when all have arrived."""
@@ -137,22 +137,28 @@ class Pairs:
                 self._sends.pop(number).future.set_exception(MismatchError(answer))
             elif not answer:
                 self._sends.pop(number).future.set_result(peer)
-            elif transfer.is_lent:
-                self._mesh.wires[peer].send(["data", number, False], NOTHING.tensor)
+            elif transfer.is_zero_copy:
+                self._mesh.connections[peer].send(["data", number, False], NOTHING.tensor)
             else:
                 for _count in range(answer):
                     if transfer.done < transfer.flat.nbytes:
                         piece = self._piece(transfer, peer)
-                        self._mesh.wires[peer].send(["data", number, transfer.is_lent], piece)
+                        self._mesh.connections[peer].send(
+                            ["data", number, transfer.is_zero_copy], piece
+                        )
 
     def _piece(self, transfer: _Transfer, peer: int) -> torch.Tensor:
-        flat, wire = transfer.flat, self._mesh.wires[peer]
-        may_lend = flat.nbytes > SMALL_BLOCK and not transfer.done and isinstance(wire, NearWire)
-        if may_lend and (place := flat.place()):
+        flat, connection = transfer.flat, self._mesh.connections[peer]
+        may_share = (
+            flat.nbytes > SMALL_BLOCK
+            and not transfer.done
+            and isinstance(connection, NearConnection)
+        )
+        if may_share and (place := flat.place()):
             block = memory.bytes_of(place[0])[place[1] : place[1] + flat.nbytes]
-            transfer.is_lent = True
+            transfer.is_zero_copy = True
         else:
-            block = wire.new_block(min(flat.nbytes - transfer.done, _PIECE_BYTES))
+            block = connection.new_block(min(flat.nbytes - transfer.done, _PIECE_BYTES))
             flat.read(transfer.done, len(block), block.data_ptr())
         transfer.done += len(block)
         return block

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import socket
-import time
 from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from memmap_rpc import _net as net
+from memmap_rpc._util import deadlines
 
 BY_NAME = -1  # In place of a port: members of one host find an unused one by the world's name.
 
@@ -41,7 +41,7 @@ def serve(world_name: str, addr: str, port: int, timeout: float) -> Iterator[dis
 
 def connect(world_name: str, addr: str, port: int, deadline: float) -> dist.Store | None:
     """None if rank 0 does not serve it yet."""
-    seconds = max(deadline - time.monotonic(), 0.1)
+    seconds = max(deadlines.left(deadline), 0.1)
     try:
         if port == BY_NAME:
             port = net.find("world", world_name, 0)

@@ -76,7 +76,7 @@ class PairWork(Work):
 
     def __init__(self, tensors: Any, future: Any, mesh: Mesh, peer: int | None) -> None:
         super().__init__(tensors, future)
-        self._mesh, self._peers = mesh, list(mesh.wires) if peer is None else [peer]
+        self._mesh, self._peers = mesh, list(mesh.connections) if peer is None else [peer]
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         try:
@@ -90,7 +90,7 @@ class PairWork(Work):
         return super().wait(timeout)
 
     def _when_done(self, callback: Callable[[Any], object]) -> None:
-        # Not on the wire's thread, which a callback that waits would hold up for good.
+        # Not on a reader's thread, which a callback that waits would hold up for good.
         super()._when_done(lambda done: start_thread("callback", callback, done))
 
 

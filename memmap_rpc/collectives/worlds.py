@@ -9,24 +9,16 @@ import functools
 import os
 import socket
 import threading
-import time
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from memmap_rpc import _net as net
-from memmap_rpc._util import checks
+from memmap_rpc._util import checks, deadlines
 from memmap_rpc.collectives import stores
-from memmap_rpc.collectives.backend import ProcessGroup
-from memmap_rpc.collectives.communicator import (
-    Communicator,
-    MemmapWorld,
-    World,
-    WorldRemovedError,
-    in_thread,
-    until_done,
-)
+from memmap_rpc.collectives.communicator import Communicator, WorldRemovedError, until_done
+from memmap_rpc.collectives.engines import MemmapWorld, TorchWorld, World, in_thread
 from memmap_rpc.collectives.group import Group
 from memmap_rpc.errors import UnsupportedError
 
@@ -135,12 +127,12 @@ def _join(plan: _Plan, predecessor: concurrent.futures.Future[Any] | None) -> Wo
     if plan.rank == 0:
         with stores.serve(plan.name, plan.addr, plan.port, plan.timeout) as store:
             return _make_world(plan, store)
-    deadline = time.monotonic() + plan.timeout
+    deadline = deadlines.after(plan.timeout)
     while True:
         if (found := stores.connect(plan.name, plan.addr, plan.port, deadline)) is not None:
             with contextlib.suppress(dist.DistNetworkError):  # It was the predecessor's store.
                 return _make_world(plan, found)
-        if time.monotonic() > deadline or plan.give_up.wait(0.02):
+        if deadlines.has_passed(deadline) or plan.give_up.wait(0.02):
             raise TimeoutError(f"Rank 0 of {plan.name!r} was not found within {plan.timeout:g} s.")
 
 
@@ -150,7 +142,7 @@ def _make_world(plan: _Plan, store: dist.Store) -> World:
         nccl = make_nccl(store, plan.rank, plan.size, datetime.timedelta(seconds=plan.timeout))
         if (device := torch.device(plan.device)).type == "cuda" and device.index is not None:
             nccl.bound_device_id = device
-        return World(nccl)
+        return TorchWorld(nccl)
     group = Group(
         store,
         plan.rank,
@@ -160,7 +152,7 @@ def _make_world(plan: _Plan, store: dist.Store) -> World:
         share_memory=plan.backend == "memmap",
         give_up=plan.give_up,
     )
-    return MemmapWorld(ProcessGroup(group))
+    return MemmapWorld(group)
 
 
 def _gloo(addr: str, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:

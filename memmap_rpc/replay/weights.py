@@ -160,7 +160,7 @@ class _Store:
         state.rename(self._keys)
         targets = [state.matching(spec, cast=cast) for spec in self._specs]
         for spec, tensors in zip(self._specs, targets, strict=True):
-            if any(map(_repeats_elements, tensors)):
+            if any(map(memory.repeats_elements, tensors)):
                 raise ValueError(f"{spec.keys[0]!r} in into is expanded, and cannot be written.")
         if not (state.extras or state.needs_loading()):
             return self._read(targets)[0]
@@ -232,12 +232,6 @@ def _offsets(specs: list[Spec], room: int, text_length: int) -> Iterator[int]:
 def _tensor(storage: torch.UntypedStorage, offset: int, spec: Spec) -> torch.Tensor:
     count, start = torch.Size(spec.shape).numel(), offset // spec.dtype.itemsize
     return memory.view_of(storage, spec.dtype, start, (count,), (1,)).view(spec.shape)
-
-
-def _repeats_elements(tensor: torch.Tensor) -> bool:
-    return not tensor.is_contiguous() and any(
-        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
 
 
 def _pieces(target: torch.Tensor, source: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -1,4 +1,4 @@
-"""Wires: ordered frames between two ranks, over a connection or, between hosts, over gloo.
+"""Ordered frames between two ranks, over the runtime's rings or, between hosts, over gloo.
 
 A frame is a note, which is a list that JSON can hold, and perhaps a block of bytes.
 """
@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import torch
 
 from memmap_rpc import _memory as memory
+from memmap_rpc import _net as net
 from memmap_rpc._codec import Policy, encode, pack
 from memmap_rpc._memory import libc
-from memmap_rpc._net import ENDED, Connection
 from memmap_rpc._util import deadlines
 from memmap_rpc._util.threads import start_thread
 from memmap_rpc.errors import BrokenError, PeerError
@@ -31,7 +31,7 @@ _ENVELOPE = 1024
 _LENGTHS = struct.Struct("<qq")  # Of the note, and of the block or -1.
 
 
-class Wire(Protocol):
+class Connection(Protocol):
     def new_block(self, nbytes: int) -> torch.Tensor:
         """Bytes to fill and send."""
 
@@ -52,8 +52,8 @@ def _private_block(nbytes: int) -> torch.Tensor:
     return memory.prototypes[torch.uint8].new_empty(nbytes)
 
 
-class NearWire:
-    def __init__(self, connection: Connection, timeout: float) -> None:
+class NearConnection:
+    def __init__(self, connection: net.Connection, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
 
     def new_block(self, nbytes: int) -> torch.Tensor:
@@ -65,7 +65,7 @@ class NearWire:
         message = pack(encode((note, block)), Policy())
         try:
             self._connection.send(message, deadlines.after(self._timeout))
-        except ENDED:
+        except net.ENDED:
             pass
         except TimeoutError:
             self.cut()  # So that the word of this failure does not wait as long again.
@@ -82,7 +82,7 @@ class NearWire:
         self._connection.close()
 
 
-class GlooWire:
+class GlooConnection:
     """Gloo aborts on a message of the wrong size, so each frame starts with a fixed envelope."""
 
     def __init__(self, gloo: Any, peer: int) -> None:

@@ -1,0 +1,144 @@
+"""The order of a group's collectives. The GIL guards the state here, and a lock the turn."""
+
+import collections
+import contextlib
+import queue
+import threading
+from concurrent.futures import Future
+
+from memmap_rpc.collectives.operations cimport Job
+
+from memmap_rpc._util.threads import start_thread
+from memmap_rpc.collectives.work import Work
+from memmap_rpc.errors import MismatchError
+
+
+cdef class Finished:
+    """The handle of a call that blocked. A true Work takes a microsecond to make, so that waits."""
+
+    cdef object tensors
+
+    def wait(self, timeout=None):
+        return True
+
+    def __getattr__(self, name):
+        return getattr(Work(self.tensors), name)
+
+
+cdef class Sequencer:
+    """Any thread may start a job. They run one at a time, in the order of their starts."""
+
+    cdef object mesh, turn, queued, bells, worker, starting
+
+    def __init__(self, mesh):
+        self.mesh, self.turn, self.starting = mesh, threading.Lock(), threading.Lock()
+        self.queued, self.bells = collections.deque(), queue.SimpleQueue()
+
+    @property
+    def is_busy(self):
+        return bool(self.queued) or self.turn.locked()
+
+    def launch(self, Job job, options, results):
+        """Do as torch's options say, and return the handle."""
+        if getattr(options, "asyncOp", True):
+            return Work(results, self.start(job))
+        self.run(job)
+        cdef Finished finished = Finished.__new__(Finished)
+        finished.tensors = results
+        return finished
+
+    cpdef run(self, Job job):
+        """Do a job, on this thread unless earlier ones are still to come."""
+        if self.take_turn():
+            try:
+                self.advance(job, True)
+            finally:
+                self.turn.release()
+            return
+        future = self.start(job)
+        try:
+            future.result()
+        except KeyboardInterrupt as error:
+            self.mesh.fail_by(error)
+            raise
+
+    def run_or_start(self, Job job):
+        """Do as much of a job as takes only a moment. Returns a future if there is more to do."""
+        if not self.take_turn():
+            return self.start(job)
+        try:
+            return None if self.advance(job, False) else self.enqueue(job, self.queued.appendleft)
+        finally:
+            self.turn.release()
+
+    cpdef start(self, Job job):
+        """Do a job in the background. It cannot be cancelled: the other ranks count on it."""
+        future = self.enqueue(job, self.queued.append)
+        # A future's callback runs on the worker, and may be about to wait for this.
+        while self.worker is threading.current_thread() and not future.done():
+            self.do_next()
+        return future
+
+    def finish(self, seconds):
+        """Give the jobs that were started this long to end."""
+        with contextlib.suppress(Exception):  # Whoever started it gets its error.
+            self.queued[-1][1].exception(seconds)
+
+    def close(self, seconds):
+        """Call this once the mesh has failed."""
+        with self.starting:
+            self.bells.put(False)
+        if self.worker not in (None, threading.current_thread()):
+            self.worker.join(seconds)
+
+    cdef bint take_turn(self) except -1:
+        return not self.queued and self.mesh.failure is None and self.turn.acquire(False)
+
+    cdef enqueue(self, Job job, put):
+        future = Future()
+        future.set_running_or_notify_cancel()
+        self.mesh.check()  # Before any lock, which a forked child may find taken.
+        with self.starting:
+            self.mesh.check()
+            if self.worker is None:
+                self.worker = start_thread("collectives", self._work)
+            put((job, future))
+            self.bells.put(True)
+        return future
+
+    cdef bint advance(self, Job job, bint is_patient) except -1:
+        mesh = self.mesh
+        cdef bint is_over = True
+        try:
+            mesh.is_working = True
+            if mesh.failure is not None:
+                mesh.check()
+            is_over = job.advance(is_patient)
+        except MismatchError:
+            raise
+        except BaseException as error:  # This rank is out of step, and can never catch up.
+            mesh.fail_by(error)
+            raise
+        finally:
+            mesh.is_working = not is_over
+        return is_over
+
+    def _work(self):
+        while self.do_next():
+            pass
+
+    cdef bint do_next(self) except -1:
+        if not self.bells.get():
+            return False
+        try:
+            with self.turn:
+                job, future = self.queued[0]
+                try:
+                    self.advance(job, True)
+                finally:
+                    self.queued.popleft()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+        return True

@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+
+from memmap_rpc._memory import Region
+from memmap_rpc.collectives.mesh import Mesh
+
+class StagingBuffer:
+    rank: int
+    size: int
+    capacity: int
+    labels: tuple[int, ...]
+    def __init__(self, mesh: Mesh, members: Sequence[int], channel: str) -> None: ...
+
+class NearStagingBuffer(StagingBuffer):
+    region: Region
+    has_sleepers: bool
+
+class FarStagingBuffer(StagingBuffer): ...
