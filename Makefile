@@ -40,7 +40,7 @@ BENCH := $(BIN)/memmap-rpc bench --seconds 1
 results: $(VENV)/installed
 	$(BENCH) --sizes 256,64K,1M,64M call send echo --json $(RESULTS)/rpc.json
 	$(BENCH) inplace --json $(RESULTS)/inplace.json
-	$(BENCH) train parallel replay weights collectives --json $(RESULTS)/layers.json
+	$(BENCH) train parallel replay weights collectives ddp --json $(RESULTS)/layers.json
 	$(BENCH) collectives --world_size 4 --json $(RESULTS)/four-ranks.json
 	$(BENCH) inplace --world_size 4 --json $(RESULTS)/readers.json
 	$(BENCH) inplace replay --sizes 400MB,4GB --capacity 10000000 --json $(RESULTS)/tenfold.json

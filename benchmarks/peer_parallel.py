@@ -13,6 +13,23 @@ from memmap_rpc._launch import launch, rendezvous_file
 from memmap_rpc._torch_rpc.jobs import join_locally
 
 
+def keep_busy(job, flag):
+    step = splitting.step(job, None)
+    while not flag[0]:
+        step.run()
+
+
+def halves_at_once(job, seconds):
+    """What the memory allows: half of the work, timed while the other worker does the same."""
+    half, flag = job._replace(size=job.size // 2), memmap_rpc.zeros(1)
+    other = rpc.rpc_async(1, keep_busy, (half, flag), timeout=0)
+    builders = {"limit: two halves": functools.partial(splitting.step, half, None)}
+    rows = list(timing.in_turns("parallel", job.name, job.size, builders, seconds))
+    flag[0] = 1
+    other.wait()
+    return rows
+
+
 def take_part(report, rank, meeting, contender, transports, seconds):
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")  # TorchOpt reads these as it is imported.
@@ -27,6 +44,8 @@ def take_part(report, rank, meeting, contender, transports, seconds):
     for job in splitting.jobs(None) if rank == 0 else ():
         builders = {name: functools.partial(splitting.step, job, api) for name, api in apis.items()}
         rows += timing.in_turns("parallel", job.name, job.size, builders, seconds)
+        if contender == "memmap_rpc" and job.size > 1 << 20:
+            rows += halves_at_once(job, seconds)
     rpc.shutdown()
     report(rows)
 

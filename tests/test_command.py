@@ -190,7 +190,7 @@ def test_run_enables_the_transport_in_the_children_of_an_unmodified_program(tmp_
 
 
 def test_bench_measures_the_upper_layers(tmp_path):
-    cases = ["train", "parallel", "replay", "weights", "collectives"]
+    cases = ["train", "parallel", "replay", "weights", "collectives", "ddp"]
     options = ["--sizes=1M", "--capacity=100000", "--seconds=0.003", f"--json={tmp_path / 'out'}"]
     assert main(["bench", *cases, *options, f"--plot={tmp_path / 'out.png'}"]) == 0
     rows = json.loads((tmp_path / "out").read_text())["results"]

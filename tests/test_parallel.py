@@ -17,9 +17,12 @@ from harness import (
     die,
     fragile_world,
     identity,
+    join,
     keep,
     kept,
+    processes,
     rpc,
+    succeed,
     torchrun,
     total,
     via_sync,
@@ -31,6 +34,7 @@ from tensordict import TensorDict, lazy_stack
 
 import memmap_rpc
 from memmap_rpc import by_value, parallel
+from memmap_rpc._launch import rendezvous_file
 from memmap_rpc.errors import MemmapRpcError, PeerError
 from memmap_rpc.parallel import dim_partitioner, remote_async_call, remote_sync_call
 
@@ -285,6 +289,30 @@ def test_ranks_come_from_the_group_and_barriers_hold(monkeypatch):
         ((1, 3, 1, 3), "b", [1, None, 1]),
         ((2, 3, 2, 3), "c", [2, 2, 2]),
     ]
+
+
+def meet_in_two_groups(rank, meetings, is_own):
+    if is_own:
+        rpc.use_own()
+    for generation, meeting in enumerate(meetings):
+        join(rank, 2, meeting)
+        parallel.barrier()
+        if generation == 0 and rank == 0:
+            with pytest.raises(RuntimeError, match="worker1 did not reach the barrier"):
+                parallel.barrier(timeout=0.05)
+        elif generation == 1:
+            if rank == 1:
+                time.sleep(0.1)
+                via_sync(0, keep, "before the barrier")
+            parallel.barrier()
+            assert rank == 1 or kept["x"] == "before the barrier"
+        rpc.shutdown()
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_failed_barrier_does_not_harm_a_later_group(is_own):
+    with rendezvous_file() as first, rendezvous_file() as second, processes() as start:
+        succeed(*(start(meet_in_two_groups, rank, (first, second), is_own) for rank in range(2)))
 
 
 def against_torchopt(rank):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import time
 import weakref
 
 import pytest
@@ -67,6 +68,21 @@ def test_gradients_of_tensors_and_modules_equal_those_of_one_process():
         torch.testing.assert_close(found, expected)
 
     check()
+
+
+def slow_on_rank_zero(x):
+    time.sleep(0.3 * (parallel.get_rank() == 0))
+    return x.sum()
+
+
+@world()
+def test_pass_in_a_context_does_not_hang_on_a_call_that_is_still_running():
+    x = torch.ones(2, requires_grad=True)
+    with backward_pass(True) as backward:
+        unused = parallel.remote_async_call(slow_on_rank_zero, args=(x,))
+        backward(squares(x))
+        unused.wait()
+    assert x.grad.tolist() == [2, 2]
 
 
 @parallel.parallelize(reducer=parallel.sum_reducer)

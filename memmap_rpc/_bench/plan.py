@@ -15,6 +15,7 @@ CASES = {
     "replay": "adding to a replay buffer, and sampling from it",
     "weights": "publishing and pulling weights",
     "collectives": "all_reduce and all_gather",
+    "ddp": "a training step of a small transformer under DistributedDataParallel",
 }
 DEFAULT_CASES = ("call", "inplace", "send", "echo")
 RPC_CASES = ("summary", *DEFAULT_CASES, "train", "parallel")

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
-from memmap_rpc._bench import collectives, replay, rpc_workers, weights
+from memmap_rpc._bench import collectives, data_parallel, replay, rpc_workers, weights
 from memmap_rpc._bench.plan import RPC_CASES, Plan, Row, ranked
 
-_OWN_RUNNERS = {"replay": replay.run, "weights": weights.run, "collectives": collectives.run}
+_OWN_RUNNERS = {
+    "replay": replay.run,
+    "weights": weights.run,
+    "collectives": collectives.run,
+    "ddp": data_parallel.run,
+}
 
 
 def run(plan: Plan, rank: int | None, port: int) -> list[Row]:

@@ -94,5 +94,8 @@ def adopt(entry: Entry, role: Role) -> bool:
 
 def adopt_ahead(tensor: torch.Tensor, policy: Policy) -> None:
     """Adopt a plain tensor now, if sending it whole would."""
-    if type(tensor) is torch.Tensor and choose(entry := Entry(tensor), policy) is _ADOPTED:
+    if type(tensor) is not torch.Tensor or policy.adopt_from is None:
+        return
+    is_large = tensor.numel() * tensor.itemsize >= policy.adopt_from
+    if is_large and choose(entry := Entry(tensor), policy) is _ADOPTED:
         adopt(entry, _ADOPTED)

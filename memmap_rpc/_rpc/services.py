@@ -18,6 +18,7 @@ __all__ = [
     "get_gradients",
     "get_rpc_timeout",
     "get_worker_info",
+    "incarnation",
     "is_far",
     "is_running",
     "rpc_async",
@@ -33,6 +34,11 @@ def worker_names() -> dict[int, str]:
     """The name of each rank, in order."""
     group = state.joined_group()
     return {rank: group.infos[rank].name for rank in group.ranks()}
+
+
+def incarnation(rank: int) -> str:
+    """What tells the worker that has this rank from any that had it before."""
+    return state.joined_group().peers[rank].address
 
 
 def is_far(rank: int) -> bool:

@@ -1,7 +1,7 @@
 """Calls, futures, refs and gradients between workers. Nothing here knows of torch's RPC."""
 
 from memmap_rpc._runtime import autograd, kinds, tracing
-from memmap_rpc._runtime.client import Token
+from memmap_rpc._runtime.client import Token, wait_briefly
 from memmap_rpc._runtime.diagnostics import note_kept
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
 from memmap_rpc._runtime.failures import Failure, as_stock, gone, timed_out
@@ -46,4 +46,5 @@ __all__ = [
     "note_kept",
     "timed_out",
     "tracing",
+    "wait_briefly",
 ]

@@ -26,10 +26,13 @@ from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
 
 cdef enum:
     MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
+    MAX_LED = 64  # Calls that one spin watches.
     MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
 
 cdef int SERVICE = kinds.SERVICE
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
+# For waits that span several clients. Those go on through callbacks, which cost 0.2 ms when cold.
+cdef Spinner common_spinner = Spinner(4e-3)
 
 
 cdef class Call:
@@ -107,6 +110,88 @@ cdef struct Awaited:
 cdef bint _has_news(void* context) noexcept nogil:
     cdef Awaited* awaited = <Awaited*>context
     return (<Channel>awaited.channel).may_have_news() or load32(awaited.done)
+
+
+cdef struct Several:
+    Awaited each[MAX_LED]
+    int count
+
+
+cdef bint _all_have_news(void* context) noexcept nogil:
+    """Reading each reply as it came would take the GIL from a call to this worker itself."""
+    cdef Several* several = <Several*>context
+    cdef int index
+    for index in range(several.count):
+        if not _has_news(&several.each[index]):
+            return False
+    return True
+
+
+def wait_briefly(list calls):
+    """Lead the connections of several calls at once, until all have ended or a spin is over.
+
+    Callbacks of the calls that end meanwhile run in this thread, unless they are observed.
+    """
+    global a_thread_spins
+    cdef Call call
+    cdef dict led = {}
+    cdef double deadline = now() + common_spinner.seconds
+    cdef bint spins = not a_thread_spins and not common_spinner.is_resting()
+    for call in calls:
+        call.waiters += 1
+    a_thread_spins |= spins
+    try:
+        while spins and _spin_for_any(calls, led) and now() < deadline:
+            PyErr_CheckSignals()
+    finally:
+        a_thread_spins &= not spins
+        for client in led:
+            (<Client>client).leader = None
+        for call in calls:
+            call.waiters -= 1
+        try:
+            for client in led:
+                (<Client>client).drain()
+            for call in calls:
+                if call.done and not call.observed:
+                    call._complete()
+        finally:
+            for call in calls:
+                if call.done:
+                    call.leave_to_pool()
+
+
+cdef bint _spin_for_any(list calls, dict led) except -1:
+    """Returns whether a call has ended. `led` gets each client that this thread comes to lead."""
+    cdef Several several
+    cdef Call call
+    cdef Channel channel
+    cdef list awaited = []
+    several.count = 0
+    for call in calls:
+        if call.done or several.count == MAX_LED:
+            continue
+        channel = call.client.connection
+        if channel is None or channel.is_far or channel.is_closed():
+            return False
+        if call.client.leader is None:
+            call.client.leader, led[call.client] = call, channel
+            channel.disarm()
+        elif led.get(call.client) is not channel:
+            return False
+        several.each[several.count] = Awaited(<void*>channel, &call.done)
+        several.count += 1
+        awaited.append(call)
+    for _ in range(MAX_SPINS if awaited else 0):
+        with nogil:
+            if not common_spinner.spin_until(_all_have_news, &several):
+                break
+        for client in led:
+            (<Client>client).drain()
+        for call in awaited:
+            if call.done:
+                return True
+    return False
 
 
 cdef inline double _wake_by(double deadline) noexcept nogil:

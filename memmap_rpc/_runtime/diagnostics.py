@@ -64,6 +64,8 @@ def _name(func: Any, args: Sequence[Any]) -> str:
     name: str = getattr(func, "__qualname__", type(func).__qualname__)
     if name in ("_local_invoke", "_local_invoke_async_execution"):  # What an RRef's proxy runs.
         return f"{type(args[0].local_value()).__qualname__}.{args[1]}"
+    if name == "run_part":  # Of `parallel`, which may give a function as its module and name.
+        return args[0][1] if type(args[0]) is tuple else _name(args[0], args[1])
     return f"{args[0]}" if name in ("run_builtin", "run_script") else f"{name}"
 
 

@@ -46,10 +46,11 @@ class Group:
         self.host = host
         self.closing = False  # Once set, every new call goes over TensorPipe.
         self._store = agent.store
-        self._is_static: bool = agent.is_static_group
+        self.is_static: bool = agent.is_static_group
         self._secret = self._store.compare_set("memmap_rpc/group", "", secrets.token_hex(16))
         self._members: dict[str, Member] = {}
         self.settled: dict[str | int, Member] = {}  # By name and by rank, those that cannot change.
+        self.names: dict[int, str] = {}  # By rank, once they are known, if the group is static.
         self._waited_for: set[str] = set()
         threads: int = internals.agent_options(agent).num_worker_threads
         prefix = self._prefix(self.name) + (_SERIAL if threads == 1 else "")
@@ -73,7 +74,7 @@ class Group:
         if known := self.settled.get(key):
             return known
         member = self._named(internals.worker_info(to).name)
-        if member and member.is_certain and self._is_static:
+        if member and member.is_certain and self.is_static:
             self.settled[key] = member
         return member
 
@@ -95,7 +96,7 @@ class Group:
         if known and not known.is_certain:
             return self._remember(self._find_near(name) or known)
         # In a dynamic group, a worker may have left and another joined under its name.
-        if known and (self._is_static or known.peer is None or known.peer.is_alive()):
+        if known and (self.is_static or known.peer is None or known.peer.is_alive()):
             return known
         found: list[Member] = []
 

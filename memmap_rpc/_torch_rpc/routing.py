@@ -14,7 +14,7 @@ from memmap_rpc._torch_rpc import failures, fetching, internals, operators, tens
 from memmap_rpc._torch_rpc.group import state
 from memmap_rpc._torch_rpc.tensorpipe import Request
 
-_NOT_SENT: Any = object()
+NOT_SENT: Any = object()
 _KEYS = str, int
 _ScriptFunction = torch.jit.ScriptFunction
 _SYNC, _CONTROL_FUNCTION_IDS = internals.SYNC, internals.CONTROL_FUNCTION_IDS
@@ -40,15 +40,15 @@ def invoke_rpc(
     blocking, is_control = rpc_type is _SYNC, id(func) in _CONTROL_FUNCTION_IDS
     is_plain = type(func) is FunctionType and not func.__dict__
     is_script = not is_plain and isinstance(async_target(func) or func, _ScriptFunction)
-    builtin, result = internals.builtin_table().get(id(func)), _NOT_SENT
+    builtin, result = internals.builtin_table().get(id(func)), NOT_SENT
     if not (is_control or is_script) and (is_plain or callable(func)):
         call = func, args or (), kwargs or {}
         # A builtin's future has a static type, which TorchScript may need, and ours has none.
         if builtin is None or blocking or operators.gains_from_python(builtin, *call[1:]):
             if builtin is not None:
                 call = operators.run_builtin, (builtin, *call[1:]), {}
-            result = _directly(kinds.CALL if blocking else kinds.ASYNC_CALL, to, call, rpc_timeout)
-    if result is _NOT_SENT:
+            result = directly(kinds.CALL if blocking else kinds.ASYNC_CALL, to, call, rpc_timeout)
+    if result is NOT_SENT:
         stock = internals.invoke_rpc.stock
         result = failures.naming(to, stock, to, func, rpc_type, args, kwargs, rpc_timeout)
         if state.group is None or is_control:
@@ -63,18 +63,18 @@ def invoke_rpc(
     return _Done((result,)) if blocking else result
 
 
-def _directly(kind: int, to: Any, call: tuple[Any, ...], timeout: float) -> Any:
+def directly(kind: int, to: Any, call: tuple[Any, ...], timeout: float) -> Any:
     """Make a call through the runtime, unless it needs TensorPipe."""
     group = state.group
     if group is None or group.closing or not choice.settings.direct or internals.needs_agent():
-        return _NOT_SENT
+        return NOT_SENT
     member = (type(to) in _KEYS and group.settled.get(to)) or group.member(to)
     if member is None or (peer := member.direct) is None:
-        return _NOT_SENT
+        return NOT_SENT
     try:
         return peer.invoke(kind, call, _default_timeout() if timeout == UNSET_TIMEOUT else timeout)
     except CarrierNeededError:
-        return _NOT_SENT
+        return NOT_SENT
 
 
 def to_worker_info(to: Any) -> Any:
@@ -94,10 +94,10 @@ def rpc_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: 
 
 def remote_function(to: Any, request: Any, tensors: Any, timeout: float, is_async: bool) -> Any:
     if type(request) is Request:
-        rref = _directly(
+        rref = directly(
             kinds.REMOTE, to.name, (request.func, request.args, request.kwargs), timeout
         )
-        if rref is not _NOT_SENT:
+        if rref is not NOT_SENT:
             return rref
     if (member := tensorpipe.enabled_callee(to, request)) is not None:
         return _torchs_rref(to, tensorpipe.remote, to, member, request, timeout, is_async)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from torch.distributed.autograd import DistAutogradContext, backward, context, get_gradients
-from torch.distributed.rpc import RRef, get_rpc_timeout, get_worker_info, rpc_async
+from typing import Any
 
-from memmap_rpc._torch_rpc import internals
+from torch.distributed import rpc
+from torch.distributed.autograd import DistAutogradContext, backward, context, get_gradients
+from torch.distributed.rpc import RRef, get_rpc_timeout, get_worker_info
+
+from memmap_rpc._runtime import UNSET_TIMEOUT, kinds
+from memmap_rpc._torch_rpc import internals, routing
 from memmap_rpc._torch_rpc.group import state
-from memmap_rpc._torch_rpc.internals import autograd_context
+from memmap_rpc._torch_rpc.internals import autograd_context, groups_joined
 from memmap_rpc._torch_rpc.rrefs import DIALECT
 
 __all__ = [
@@ -20,6 +24,8 @@ __all__ = [
     "get_gradients",
     "get_rpc_timeout",
     "get_worker_info",
+    "groups_joined",
+    "incarnation",
     "is_far",
     "is_running",
     "rpc_async",
@@ -33,8 +39,31 @@ def is_running() -> bool:
 
 def worker_names() -> dict[int, str]:
     """The name of each rank, in order."""
+    group = state.group
+    if group is not None and group.names:
+        return group.names
     workers = internals.current_agent().get_worker_infos()
-    return dict(sorted([(worker.id, worker.name) for worker in workers]))
+    names = dict(sorted([(worker.id, worker.name) for worker in workers]))
+    if group is not None and group.is_static:
+        group.names = names
+    return names
+
+
+def rpc_async(
+    rank: int, func: Any, args: Any, kwargs: Any = None, timeout: float = UNSET_TIMEOUT
+) -> Any:
+    """For a plain function of ours, which torch's wrappers would check for several microseconds."""
+    if state.is_hooked:
+        call = func, args, kwargs or {}
+        future = routing.directly(kinds.ASYNC_CALL, rank, call, timeout)
+        if future is not routing.NOT_SENT:
+            return future
+    return rpc.rpc_async(rank, func, args, kwargs, timeout)
+
+
+def incarnation(rank: int) -> int:
+    """Torch's RPC replaces no worker."""
+    return rank
 
 
 def is_far(rank: int) -> bool:

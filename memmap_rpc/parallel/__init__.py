@@ -1,6 +1,7 @@
 """Split a batch over RPC workers without copying it. The API is that of `torchopt.distributed`."""
 
 from memmap_rpc.parallel import autograd
+from memmap_rpc.parallel.barriers import barrier
 from memmap_rpc.parallel.calls import remote_async_call, remote_sync_call
 from memmap_rpc.parallel.decorators import parallelize, parallelize_async, parallelize_sync
 from memmap_rpc.parallel.partitioners import (
@@ -13,7 +14,6 @@ from memmap_rpc.parallel.partitioners import (
 from memmap_rpc.parallel.reducers import mean_reducer, sum_reducer
 from memmap_rpc.parallel.world import (
     auto_init_rpc,
-    barrier,
     get_local_rank,
     get_local_world_size,
     get_rank,

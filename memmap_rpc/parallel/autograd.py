@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -25,21 +26,27 @@ _Tensors = torch.Tensor | Sequence[torch.Tensor]
 # For each open context and each part of a call: what makes it take part in a pass of torch's, and
 # why such a pass would be wrong, if it would.
 _ties: dict[int, list[tuple[torch.Tensor | None, str | None]]] = {}
+# The asynchronous calls in each context of torch's. Its pass would hang on one that had no tie yet.
+_calls: dict[int, list[Any]] = {}
 
 
 @contextlib.contextmanager
 def context() -> Iterator[int]:
     """Record the RPCs of this thread for a backward pass. Gives the id that the pass needs."""
     with backend.chosen().context() as context_id:
-        _ties[context_id] = []
+        _ties[context_id], _calls[context_id] = [], []
         try:
             yield context_id
         finally:
-            del _ties[context_id]
+            del _ties[context_id], _calls[context_id]
 
 
 def note_part(context_id: int, tie: torch.Tensor | None, refusal: str | None) -> None:
     _ties.get(context_id, []).append((tie, refusal))
+
+
+def note_call(context_id: int, future: Any) -> None:
+    _calls.get(context_id, []).append(future)
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
@@ -84,6 +91,9 @@ def grad(
 
 def _one_pass(context_id: int, roots: _Tensors, retain: bool) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients of this pass alone. The context goes on holding the sum of all passes."""
+    for future in _calls.get(context_id, ()):
+        with contextlib.suppress(Exception):  # That is for whoever made the call to see.
+            future.wait()
     ties = _ties.get(context_id, [])
     if refusal := next((refusal for _, refusal in ties if refusal), None):
         raise MemmapRpcError(refusal)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import sys
 from typing import Any
 
@@ -41,3 +42,18 @@ def chosen() -> Backend:
 
 def of_caller(is_own: bool) -> Backend:
     return own if is_own else torchs()
+
+
+def rank_in(names: dict[int, str], worker: Any) -> int:
+    if type(worker) is int and worker in names:
+        return worker
+    if isinstance(worker, str):
+        rank = next((rank for rank, name in names.items() if name == worker), None)
+    else:
+        try:
+            rank = operator.index(getattr(worker, "id", worker))
+        except TypeError:
+            raise TypeError(f"A worker is a rank or a name, not {worker!r}.") from None
+    if rank is None or rank not in names:
+        raise ValueError(f"There is no worker {worker!r}. The workers are {names}.")
+    return rank

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, fail
-from memmap_rpc.parallel import backend, gradients, waiting, world
-from memmap_rpc.parallel.partitioners import SlicedArgs, batch_partitioner
+from memmap_rpc.parallel import backend, gradients, waiting
+from memmap_rpc.parallel.functions import Undecorated
+from memmap_rpc.parallel.partitioners import TensorDimensionPartitioner, batch_partitioner, split
 from memmap_rpc.parallel.reducers import Results
+from memmap_rpc.parallel.slicing import SlicedArgs
 
 Partitioner = int | str | Callable[..., Sequence[tuple[int | str, Any, Any]]]
 Reducer = Callable[[list[Any]], Any]
@@ -61,6 +63,7 @@ def remote_async_call(
             future.set_result(value)
 
     waiting.when_decided(call.start(), call.describe, complete)
+    call.tracker.expect(future)
     return future
 
 
@@ -72,33 +75,39 @@ class _Call:
             raise TypeError(f"func and reducer must be callable, not {func!r} and {reducer!r}.")
         if not isinstance(args, tuple | list | None):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}.")
-        self._func, self._reducer = func, reducer
-        self._rpc = backend.chosen()
+        self._rpc, self._reducer = backend.chosen(), reducer
+        is_named = type(func) is Undecorated
+        self._func = func.portable(self._rpc is backend.own) if is_named else func
         self._timeout = self._rpc.get_rpc_timeout() if timeout in (None, UNSET_TIMEOUT) else timeout
         self._names = self._rpc.worker_names()
         partitioner = batch_partitioner if partitioner is None else partitioner
-        if callable(partitioner):
-            parts = partitioner(*args or (), **kwargs or {})
+        if type(partitioner) is TensorDimensionPartitioner:
+            self._parts = split(
+                partitioner, self._rpc, tuple(args or ()), kwargs or {}, self._names
+            )
+        elif callable(partitioner):
+            self._parts = [*map(self._checked, partitioner(*args or (), **kwargs or {}))]
         else:
-            parts = [(partitioner, args, kwargs)]
-        self._parts = [self._checked(part) for part in parts]
+            self._parts = [self._checked((partitioner, args, kwargs))]
         if not self._parts:
             raise ValueError("The partitioner returned no parts.")
         spans = [args.span for _, args, _ in self._parts if isinstance(args, SlicedArgs)]
         self._spans = spans if len(spans) == len(self._parts) else []
         self._ranks = [rank for rank, _, _ in self._parts]
-        self.tracker = gradients.Tracker(self._rpc)
+        self._own_rank = self._rpc.get_worker_info().id
+        self.tracker = gradients.Tracker(self._rpc, self._own_rank)
 
     def start(self) -> list[Any]:
         parts, self._parts = self._parts, []
         tasks = [self.tracker.task(self._func, tuple(args), kwargs) for _, args, kwargs in parts]
         calls: list[Any] = [None] * len(parts)
         # This worker's own parts last: once they run, they compete with this thread.
-        own = self._rpc.get_worker_info().id
-        for index in sorted(range(len(parts)), key=lambda index: parts[index][0] == own):
-            calls[index] = self._rpc.rpc_async(
-                parts[index][0], *tasks[index], timeout=self._timeout
-            )
+        for is_own in (False, True):
+            for index, rank in enumerate(self._ranks):
+                if (rank == self._own_rank) == is_own:
+                    calls[index] = self._rpc.rpc_async(
+                        rank, gradients.run_part, tasks[index], None, self._timeout
+                    )
         return calls
 
     def finish(self, replies: list[Any]) -> Any:
@@ -116,7 +125,7 @@ class _Call:
         if not (isinstance(part, tuple | list) and len(part) == 3):
             raise TypeError(f"A partitioner returns (worker, args, kwargs), not {part!r:.60}.")
         return (
-            world.rank_in(self._names, part[0]),
+            backend.rank_in(self._names, part[0]),
             () if part[1] is None else part[1],
             part[2] or {},
         )

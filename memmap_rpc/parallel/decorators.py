@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
-from memmap_rpc._codec import is_interactive
 from memmap_rpc._runtime import UNSET_TIMEOUT
-from memmap_rpc.parallel import backend
 from memmap_rpc.parallel.calls import Partitioner, Reducer, remote_async_call, remote_sync_call
+from memmap_rpc.parallel.functions import Undecorated
 from memmap_rpc.parallel.reducers import mean_reducer
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -45,45 +43,18 @@ def _decorator(
 ) -> _Decorator:
     if partitioner is None and reducer is None:
         reducer = mean_reducer
+    options = {"partitioner": partitioner, "reducer": reducer, "timeout": timeout}
 
     def decorate(func: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(func):
             raise TypeError("Write the decorator with parentheses: @parallelize().")
-        original = _Original(func)
+        original = Undecorated(func)
 
         @functools.wraps(func)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            options = {"partitioner": partitioner, "reducer": reducer, "timeout": timeout}
             return call(original, args=args, kwargs=kwargs, **options)
 
         vars(wrapper)["_parallelized"] = func  # A decorator above this one copies it along.
         return wrapper
 
     return decorate
-
-
-class _Original:
-    """Arrives as the undecorated function, whose name now stands for its wrapper."""
-
-    def __init__(self, func: Callable[..., Any]) -> None:
-        self._func = func
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._func(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            name = self._func.__module__, self._func.__qualname__
-            is_sent_whole = (
-                name[0] == "__main__" and is_interactive() and backend.running() is backend.own
-            )
-            if not is_sent_whole and _find(*name) is self._func:
-                return _find, name
-        except (AttributeError, ImportError):
-            pass  # Pickle knows another way, or says why there is none.
-        return functools.partial, (self._func,)
-
-
-def _find(module: str, qualified_name: str) -> Any:
-    found = functools.reduce(getattr, qualified_name.split("."), importlib.import_module(module))
-    return getattr(found, "_parallelized", found)

@@ -6,7 +6,6 @@ part. One node of the caller's graph stands for the whole call, and runs a pass 
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,13 +32,13 @@ class SavedGraph(NamedTuple):
     refusal: str | None
 
 
-def join(backend: Backend, context_id: int | None = None) -> Context:
+def join(backend: Backend, context_id: int) -> Context:
     def submit(rank: int, func: Any, args: tuple[Any, ...], timeout: float) -> Any:
         copies = tuple(by_value(arg) if type(arg) is dict else arg for arg in args)
         return backend.rpc_async(rank, func, copies, timeout=timeout)
 
     rank = backend.get_worker_info().id
-    return Context.join(context_id or secrets.randbits(63), autograd.Worker(rank, rank, submit))[0]
+    return Context.join(context_id, autograd.Worker(rank, rank, submit))[0]
 
 
 def save(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from memmap_rpc._runtime import wait_briefly
 from memmap_rpc.errors import MemmapRpcError
 
 Describe = Callable[[int], str]  # Says which call failed, given its position.
@@ -40,6 +42,10 @@ def when_decided(
 
 def results_of(calls: Sequence[Any], describe: Describe) -> list[Any]:
     """Unlike a future's own wait, this one yields to Ctrl-C."""
+    wait_briefly([call.call for call in calls if getattr(call, "call", None)])
+    with contextlib.suppress(Exception):  # Below, it is explained.
+        if all(call.done() for call in calls):
+            return [call.wait() for call in calls]
     decided: queue.SimpleQueue[list[Any] | Exception] = queue.SimpleQueue()
     when_decided(calls, describe, decided.put)
     if isinstance(outcome := decided.get(), Exception):

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import operator
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-import torch
-
 from memmap_rpc._launch import join_job, read_job
-from memmap_rpc._runtime import UNSET_TIMEOUT, async_execution
-from memmap_rpc.errors import PeerError
 from memmap_rpc.parallel import backend as rpc
-from memmap_rpc.parallel.waiting import results_of
+from memmap_rpc.parallel import barriers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,20 +72,7 @@ def get_local_world_size() -> int:
 
 def get_worker_id(id: str | int | None = None) -> int:
     """The rank of the worker with this name or rank; by default, of this one."""
-    return get_rank() if id is None else rank_in(rpc.chosen().worker_names(), id)
-
-
-def rank_in(names: dict[int, str], worker: Any) -> int:
-    if isinstance(worker, str):
-        rank = next((rank for rank, name in names.items() if name == worker), None)
-    else:
-        try:
-            rank = operator.index(getattr(worker, "id", worker))
-        except TypeError:
-            raise TypeError(f"A worker is a rank or a name, not {worker!r}.") from None
-    if rank is None or rank not in names:
-        raise ValueError(f"There is no worker {worker!r}. The workers are {names}.")
-    return rank
+    return get_rank() if id is None else rpc.rank_in(rpc.chosen().worker_names(), id)
 
 
 def _variable(name: str, default: int) -> int:
@@ -127,7 +107,7 @@ def auto_init_rpc(
                     stack.enter_context(join_job(name, job, 60, True, backend, rpc_backend_options))
                 if worker_init_fn is not None:
                     worker_init_fn()
-                barrier(timeout=0)
+                barriers.barrier(timeout=0)
                 return func(*args, **kwargs)
 
         return cast(F, main)
@@ -161,48 +141,3 @@ def _only_if(condition: Callable[[], bool], func: F) -> F:
         return func(*args, **kwargs) if condition() else None
 
     return cast(F, guarded)
-
-
-_Ranks = tuple[int, ...]
-_barrier_lock = threading.Lock()
-_out_of_step: set[_Ranks] = set()
-_barriers_reached: collections.Counter[_Ranks] = collections.Counter()
-_awaited: dict[tuple[_Ranks, int], torch.futures.Future[None]] = {}
-
-
-def barrier(
-    worker_names: Iterable[str | int] | None = None, *, timeout: float = UNSET_TIMEOUT
-) -> None:
-    """Wait until these workers, or all, have called this too. A worker's death raises."""
-    names = rpc.chosen().worker_names()
-    members = list(worker_names or ()) or list(names)
-    ranks = tuple(sorted({rank_in(names, worker) for worker in members}))
-    if get_rank() not in ranks:
-        raise ValueError(f"{names[get_rank()]} cannot wait at a barrier of the ranks {ranks}.")
-    if ranks in _out_of_step:
-        raise PeerError(f"An earlier barrier of the ranks {ranks} failed, so they are out of step.")
-    with _barrier_lock:
-        _barriers_reached[ranks] += 1
-        number = _barriers_reached[ranks]
-        awaited = _awaited.pop((ranks, number), None)
-    if awaited is not None:
-        awaited.set_result(None)
-    calls = [
-        rpc.chosen().rpc_async(rank, _until_reached, (ranks, number), timeout=timeout)
-        for rank in ranks
-    ]
-    try:
-        results_of(calls, lambda index: f"{names[ranks[index]]} did not reach the barrier")
-    except BaseException:
-        _out_of_step.add(ranks)
-        raise
-
-
-@async_execution
-def _until_reached(ranks: _Ranks, number: int) -> torch.futures.Future[None]:
-    future = torch.futures.Future[None]()
-    with _barrier_lock:
-        if _barriers_reached[ranks] < number:
-            return _awaited.setdefault((ranks, number), future)
-    future.set_result(None)
-    return future

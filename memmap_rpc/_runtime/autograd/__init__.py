@@ -5,8 +5,24 @@ and in the receiver's it starts from a node that knows the sender and that numbe
 *edge*. A backward pass sends each edge's gradient the other way: see `passes.py`.
 """
 
-from memmap_rpc._runtime.autograd.contexts import Context, Worker, current, find, needing_grad
+from memmap_rpc._runtime.autograd.contexts import (
+    Context,
+    Worker,
+    current,
+    find,
+    needing_grad,
+    new_numbers,
+)
 from memmap_rpc._runtime.autograd.graph import leaves_of
 from memmap_rpc._runtime.autograd.passes import backward
 
-__all__ = ["Context", "Worker", "backward", "current", "find", "leaves_of", "needing_grad"]
+__all__ = [
+    "Context",
+    "Worker",
+    "backward",
+    "current",
+    "find",
+    "leaves_of",
+    "needing_grad",
+    "new_numbers",
+]

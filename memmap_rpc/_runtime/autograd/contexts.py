@@ -63,11 +63,10 @@ class Context:
         for each in (self.gradients, self.gates, self.origins, self.holds, self._lent):
             each.clear()
 
-    def send(self, tensors: Sequence[torch.Tensor], *, with_gates: bool = True) -> list[int]:
-        """Number the tensors of a message. Without gates, `backward` returns their gradients."""
-        numbers = [next(_numbers) for _ in tensors]
-        if with_gates:
-            self.gates.update(zip(numbers, map(graph.add_gate, numbers, tensors), strict=True))
+    def send(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """Number the tensors of a message, and give each a gate for its gradient."""
+        numbers = new_numbers(len(tensors))
+        self.gates.update(zip(numbers, map(graph.add_gate, numbers, tensors), strict=True))
         return numbers
 
     def receive(
@@ -130,6 +129,11 @@ def _buffer_of(gradient: torch.Tensor) -> int:
 
 def _repeated(buffers: list[int]) -> set[int]:
     return {first for first, second in itertools.pairwise(sorted(buffers)) if first == second}
+
+
+def new_numbers(count: int) -> list[int]:
+    """For tensors that are sent. If one gets no gate, `backward` returns its gradient."""
+    return list(itertools.islice(_numbers, count))
 
 
 def find(context_id: int) -> Context | None:
