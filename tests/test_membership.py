@@ -25,6 +25,7 @@ from harness import (
 from test_refs import Value, labels_alive
 
 import memmap_rpc
+from memmap_rpc import parallel
 from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError
 
 
@@ -133,6 +134,7 @@ def test_killed_worker_is_replaced_and_the_group_goes_on(start, url, scheme, vic
         puppets[victim].do(join, url, victim)
         puppets[1].do(check_disentangled, victim, owner)
         assert all_do(puppets, pids) == [[puppet.process.pid for puppet in puppets]] * 3
+        all_do(puppets, parallel.barrier, timeout=20)  # The newcomer has been at no earlier one.
     all_do(puppets, shutdown)
 
 

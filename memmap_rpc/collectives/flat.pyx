@@ -11,6 +11,27 @@ from memmap_rpc import _memory as memory
 from memmap_rpc._memory import libc
 from memmap_rpc.errors import SharingError, UnsupportedError
 
+
+cdef extern from * nogil:
+    """
+    #if defined(__x86_64__)
+    #include <emmintrin.h>
+    static void copy_past_cache(char *to, const char *source, size_t nbytes) {
+        size_t at = nbytes < 64 ? 0 : -(uintptr_t)to & 63;
+        memcpy(to, source, at);
+        for (; at + 64 <= nbytes; at += 64)
+            for (size_t part = at; part < at + 64; part += 16)
+                _mm_stream_si128((void *)(to + part), _mm_loadu_si128((void *)(source + part)));
+        _mm_sfence();
+        memcpy(to + at, source + at, nbytes - at);
+    }
+    #else
+    #define copy_past_cache memcpy
+    #endif
+    """
+    void copy_past_cache(char* to, const char* source, size_t nbytes)
+
+
 cdef object Tensor = torch.Tensor, SharedTensor = memory.SharedTensor
 cdef Entry entry = Entry.__new__(Entry)
 
@@ -80,7 +101,11 @@ cdef class Flat:
         if not self.address:
             with gil:
                 self._copy_by_views(start, nbytes, <size_t>source, True)
-        elif <char*>self.address + start != source:
+        elif <char*>self.address + start == source:
+            pass
+        elif self.skips_cache:
+            copy_past_cache(<char*>self.address + start, source, nbytes)
+        else:
             memcpy(<char*>self.address + start, source, nbytes)
         return 0
 

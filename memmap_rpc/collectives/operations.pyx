@@ -21,6 +21,8 @@ cdef enum:
     ONE_STEP_BYTES = 128 << 10
     ZERO_COPY_BYTES = 512 << 10
     IMPATIENT_BYTES = 4 << 20  # A larger collective would hold up an event loop for a millisecond.
+    # An output this large leaves the cache anyway. Bypassing that saves a fifth of an all_to_all.
+    UNCACHED_BYTES = 16 << 20
     WIDEST_COPY = 64 << 20  # Long enough for memcpy to bypass the cache.
     LINE = 64  # Lanes and shards are multiples of a cache line, and so of every element.
 
@@ -170,6 +172,7 @@ cdef class Collective(Job):
         cdef int size = staging.size, own = staging.rank, rank
         cdef bint is_single = len(self.sources) == 1
         cdef Flat source, target
+        cdef int64_t received = 0
         self.source_for = <PyObject**>PyMem_Malloc(5 * 8 * size)
         if self.source_for == NULL:
             raise MemoryError
@@ -186,8 +189,12 @@ cdef class Collective(Job):
             self.sends[rank], self.in_place[rank] = source.nbytes, NULL
             if is_single and not (self.is_sharded or _is_among(rank, self.receivers, own)):
                 self.sends[rank] = 0
+            received += target.nbytes
             sends_of(staging.header)[rank] = self.sends[rank]
             expects_of(staging.header, size)[rank] = target.nbytes
+        if received >= UNCACHED_BYTES and self.how is None:
+            for target in self.targets:
+                target.skips_cache = True
         self.in_place[own] = <char*>(<Flat>self.source_for[own]).address
         if self.total >= ZERO_COPY_BYTES and staging.zero_copy is not None:
             self.offer_sources()

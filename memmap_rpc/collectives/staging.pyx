@@ -11,8 +11,6 @@ again before step k + 2, which it reaches only after all have begun step k + 1, 
 what they read in step k. That is why two outboxes need no closing barrier.
 """
 
-import os
-
 import torch
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -29,8 +27,8 @@ from memmap_rpc._memory import libc
 from memmap_rpc._util import deadlines
 from memmap_rpc.collectives.zero_copy import ZeroCopySources
 
-# Ranks with a core each do best if the outboxes stay in its cache. Others switch at every step.
-OUTBOX_BYTES, CROWDED_OUTBOX_BYTES, FAR_OUTBOX_BYTES = 256 << 10, 1 << 20, 4 << 20
+# With 256 KiB, an all_reduce of 1 MiB or more takes a quarter longer. With 4 MiB it gains nothing.
+OUTBOX_BYTES, FAR_OUTBOX_BYTES = 1 << 20, 4 << 20
 cdef double IMPATIENT_SECONDS = 100e-6
 
 cdef enum:
@@ -82,8 +80,7 @@ cdef class NearStagingBuffer(StagingBuffer):
     def __init__(self, mesh, members, channel):
         self.slot_bytes = libc.round_up(8 + header_bytes(self.size), SPACING)
         cdef size_t outboxes_at = libc.round_up(SPACING + 2 * self.size * self.slot_bytes)
-        is_crowded = self.size > len(os.sched_getaffinity(0))
-        wanted = max(CROWDED_OUTBOX_BYTES if is_crowded else OUTBOX_BYTES, self.size * libc.PAGE)
+        wanted = max(OUTBOX_BYTES, self.size * libc.PAGE)
         self.region = self._common_region(outboxes_at + 2 * self.size * wanted)
         self.capacity = (self.region.nbytes - outboxes_at) // (2 * self.size)  # Rank 0 chose it.
         cdef char* base = <char*><size_t>self.region.address
