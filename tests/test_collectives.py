@@ -314,6 +314,18 @@ def test_all_reduce_can_be_composed_by_hand(rank):
 
 
 @group()
+def test_large_outputs_at_odd_addresses_get_every_byte_and_no_more(rank):
+    count = 17 * MIB + 13
+    expected = torch.arange(count + 1).remainder_(251).byte()
+    for offset in (0, 1, 63):
+        room = torch.full((offset + 2 * count + 1,), 255, dtype=torch.uint8)
+        outputs = room[offset:-1].chunk(2)
+        dist.all_gather(list(outputs), expected[rank:][:count])
+        assert torch.equal(outputs[0], expected[:-1]) and torch.equal(outputs[1], expected[1:])
+        assert (room[:offset] == 255).all() and room[-1] == 255
+
+
+@group()
 def test_staging_is_bounded_and_shared_tensors_skip_it(rank):
     shared, strided = memmap_rpc.zeros(16 * MIB).add_(1), torch.ones(4096, 4096).t()
     outputs = torch.zeros(32 * MIB).add_(1).chunk(2)

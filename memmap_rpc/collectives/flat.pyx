@@ -1,3 +1,5 @@
+# distutils: include_dirs = memmap_rpc/collectives
+# distutils: depends = memmap_rpc/collectives/copies.h
 """A tensor as a sequence of bytes in the order of its elements, whatever its strides."""
 
 import torch
@@ -12,24 +14,9 @@ from memmap_rpc._memory import libc
 from memmap_rpc.errors import SharingError, UnsupportedError
 
 
-cdef extern from * nogil:
-    """
-    #if defined(__x86_64__)
-    #include <emmintrin.h>
-    static void copy_past_cache(char *to, const char *source, size_t nbytes) {
-        size_t at = nbytes < 64 ? 0 : -(uintptr_t)to & 63;
-        memcpy(to, source, at);
-        for (; at + 64 <= nbytes; at += 64)
-            for (size_t part = at; part < at + 64; part += 16)
-                _mm_stream_si128((void *)(to + part), _mm_loadu_si128((void *)(source + part)));
-        _mm_sfence();
-        memcpy(to + at, source + at, nbytes - at);
-    }
-    #else
-    #define copy_past_cache memcpy
-    #endif
-    """
+cdef extern from "copies.h" nogil:
     void copy_past_cache(char* to, const char* source, size_t nbytes)
+    void copy_for_other_core(char* to, const char* source, size_t nbytes)
 
 
 cdef object Tensor = torch.Tensor, SharedTensor = memory.SharedTensor
@@ -89,7 +76,7 @@ cdef class Flat:
         if nbytes <= 0:
             return 0
         if self.address:
-            memcpy(to, <char*>self.address + start, nbytes)
+            copy_for_other_core(to, <char*>self.address + start, nbytes)
             return 0
         with gil:
             self._copy_by_views(start, nbytes, <size_t>to, False)
