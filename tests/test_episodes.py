@@ -1,5 +1,6 @@
 """Writers, derived fields and windows, against plain lists of episodes."""
 
+import contextlib
 import copy
 import itertools
 import random
@@ -122,7 +123,9 @@ def test_buffer_agrees_with_a_list_of_episodes_over_several_laps(seed, tmp_path)
 
 def assert_same(buffer, model, length):
     rows, windows = model.rows(), model.windows(length)
-    passed = [as_rows(batch.data) for batch in buffer.batches(7, timeout=0)]
+    passed = []
+    with contextlib.nullcontext() if rows else pytest.raises(TimeoutError):
+        passed = [as_rows(batch.data) for batch in buffer.batches(7, timeout=0)]
     assert sum(map(len, passed)) == len(rows)
     assert {frame: row for batch in passed for frame, row in batch.items()} == rows
     for options, count in (({}, len(rows)), ({"slice_len": length}, len(windows))):
@@ -370,3 +373,40 @@ def test_buffer_works_inside_a_compiled_step():
         return weight.sum()
 
     assert step(torch.tensor(5.0)) == 4 and buffer.sample(9).key.tolist() == [2] * 9
+
+
+def test_discount_broadcasts_with_a_reward_that_has_a_shape():
+    buffer = ReplayBuffer(8, {"reward": [0.0]}, derived={"target": NStep("reward", 1, gamma=GAMMA)})
+    buffer.writer().add({"reward": [3.0]}, truncated=True)
+    target = buffer.sample(2).data["target"]
+    assert (target["return"] + target["discount"] * torch.ones(2, 1)).tolist() == [[3.5]] * 2
+
+
+def test_pass_waits_for_a_drawable_row_and_can_leave_out_earlier_rollouts():
+    buffer = episodic(100, ahead=1, steps=1)
+    writer = buffer.writer()
+    writer.add({"frame": 0, "reward": 0.0})
+    with pytest.raises(TimeoutError, match="no row can be drawn"):
+        buffer.batches(4, timeout=0)
+    since = 0
+    for frames in ([0, 1, 2], [3, 4], [5]):
+        for frame in filter(None, frames):
+            step = {"frame": frame, "reward": 0.0}
+            writer.add(step, terminated=frame == frames[-1], final={"frame": -1})
+        [(data, key, _)] = buffer.batches(4, since=since)
+        assert sorted(data["frame"].tolist()) == frames
+        since = key.max() + 1
+
+
+def test_writer_takes_an_envs_own_mode_over_its_metadata():
+    envs = gymnasium.make_vec("CartPole-v1", 1, vectorization_mode="sync")
+    envs.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    writer = ReplayBuffer(8, {"x": 0}).writer(envs)
+    assert [writer.add({"x": [0]}, terminated=True).item() for _ in range(2)] == [0, -1]
+
+
+def test_save_works_under_torch_compile(tmp_path):
+    buffer = ReplayBuffer(8, {"x": 0})
+    buffer.add({"x": 5})
+    torch.compile(lambda: buffer.save(tmp_path / "saved"), backend="eager")()
+    assert ReplayBuffer.load(tmp_path / "saved").sample(1).data["x"].tolist() == [5]

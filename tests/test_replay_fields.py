@@ -41,6 +41,8 @@ class LazyFrames:
         ([FRAME, FRAME.astype(np.int16) - 9], torch.int16),
         ([0, 0.5], torch.float32),
         ((1, 2), torch.int64),
+        ((np.int32(1), 5), torch.int64),
+        ((np.float64(0.1), 0.5), torch.float64),
         (range(3), torch.int64),
         ([], torch.float32),
     ],
@@ -132,3 +134,13 @@ def test_optional_fields_take_their_defaults(tmp_path):
     for bad, text in (({"info": {}}, "lacks 'n'"), ({"n": 0, "info": {"live": 1}}, "extra key")):
         with pytest.raises(KeyError, match=text):
             buffer.add(bad)
+
+
+def test_lazily_conjugated_or_negated_tensor_is_stored_as_its_values():
+    number = torch.tensor([1 + 2j])
+    buffer = ReplayBuffer(2, {"z": number, "x": number.real})
+    row = {"z": number.conj(), "x": number.conj().imag}
+    buffer.add(row)
+    buffer.extend({key: value[None] for key, value in row.items()})
+    data = buffer.sample(2, replace=False).data
+    assert data["z"].tolist() == [[1 - 2j]] * 2 and data["x"].tolist() == [[-2]] * 2

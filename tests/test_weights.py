@@ -226,6 +226,19 @@ def test_one_example_tensor_under_two_keys_is_not_tied():
     assert into["a"].tolist() == [1, 1] and into["b"].tolist() == [2, 2]
 
 
+def test_two_models_that_start_as_one_may_part():
+    net, other = nn.Linear(2, 2), nn.Linear(2, 2)
+    params = TensorDict.from_module(net)
+    for first in (
+        {"online": net.state_dict(), "target": net.state_dict()},
+        TensorDict(online=params, target=params.detach()),
+    ):
+        weights = Weights(first)
+        into = nn.ModuleDict({"online": nn.Linear(2, 2), "target": nn.Linear(2, 2)})
+        weights.publish({"online": net.state_dict(), "target": other.state_dict()})
+        assert weights.pull(into) == 2 and same(into.online, net) and same(into.target, other)
+
+
 def test_close_wakes_a_waiting_pull_and_frees_the_name(tmp_path):
     weights = Weights(layers(1), name=str(tmp_path))
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -116,7 +116,7 @@ cdef class Intake:
         return fits
 
     cdef bint from_tensor(self, tensor, Input* found, int64_t* rows) except -1:
-        if tensor.is_neg():
+        if tensor.is_neg() or tensor.is_conj():
             return False
         cdef Entry entry = self.entry
         entry.tensor = tensor

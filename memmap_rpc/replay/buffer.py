@@ -175,23 +175,27 @@ class ReplayBuffer:
         self,
         batch_size: int,
         *,
+        since: int = 0,
         generator: torch.Generator | np.random.Generator | None = None,
         timeout: float | None = None,
     ) -> Iterator[Sample]:
         """One shuffled pass over the rows that can be drawn now. The last batch may be smaller.
 
-        A row that is overwritten before its turn is left out.
+        It leaves out rows whose keys are below `since`, and any that is overwritten too soon.
         """
         size, seed = checks.whole("batch_size", batch_size, 1), sampling.seed_from(generator)
         ring, sampler = self._table.ring, self._table.sampler
-        ring.wait(ring.why_not_sample, checks.seconds(timeout))
-        return sampler.batches(np.random.default_rng(seed).permutation(sampler.keys()), size)
+        since = checks.whole("since", since, 0)
+        ring.wait(sampler.why_not_draw, checks.seconds(timeout))
+        keys = sampler.keys()
+        return sampler.batches(np.random.default_rng(seed).permutation(keys[keys >= since]), size)
 
     @never_traced
     def update_priority(self, key: Any, priority: Any) -> int:
         """Set priorities, and return how many of the keys had not been overwritten yet."""
         return self._table.update_priority(key, priority)
 
+    @never_traced
     def save(self, path: files.FilePath, *, extra: Any = None) -> None:
         """Write a checkpoint, atomically. Other holders can go on adding meanwhile.
 
@@ -199,6 +203,7 @@ class ReplayBuffer:
         """
         checkpoint.save(self._table.ring, path, extra)
 
+    @never_traced
     def stats(self) -> Stats:
         ring = self._table.ring
         totals = ring.totals()
@@ -206,6 +211,7 @@ class ReplayBuffer:
             len(ring), ring.capacity, totals["inserted"], totals["sampled"], ring.is_stopped
         )
 
+    @never_traced
     def stop(self) -> None:
         """Make every holder's `add`, `extend` and `sample` raise Stopped, even those that wait."""
         self._table.ring.stop()

@@ -127,9 +127,9 @@ class Plan:
         dtype = torch.float64 if reward.dtype is torch.float64 else torch.float32
         self._branches.append(Branch((name,)))
         self._fields.append(Field((name, "return"), dtype, reward.shape))
-        self._fields.append(discount := Field((name, "discount"), dtype, ()))
+        self._fields.append(discount := Field((name, "discount"), dtype, (1,) * len(reward.shape)))
         powers = rule.gamma ** np.arange(rule.n + 1.0)
-        discounts = np.array([0, *powers[1:]], discount.stored)
+        discounts = np.array([0, *powers[1:]], discount.stored).reshape(-1, *discount.shape)
         self._sums.append(_Sum(len(self.outputs), reward, powers[:-1], discounts))
         self.outputs += [(index, len(self.spans)), (None, len(self.spans))]
         self.spans.append((rule.n, -1))
@@ -146,7 +146,8 @@ class Plan:
             if not reward.is_native:
                 rewards = reward.value_of(rewards).double().numpy()
             sums = np.moveaxis(rewards, counts.ndim, -1) @ powers
-            arrays[position : position + 2] = sums.astype(discounts.dtype), discounts.take(counts)
+            arrays[position] = sums.astype(discounts.dtype)
+            arrays[position + 1] = discounts.take(counts, 0)
             if targets is not None:
                 targets[position][...], targets[position + 1][...] = arrays[position : position + 2]
         return arrays

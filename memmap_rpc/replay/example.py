@@ -95,11 +95,17 @@ def _form(path: Path, value: Any) -> _Form | None:
     parts = [form for part in value if (form := _form(path, part))]
     if len(parts) < len(value) or len({part.shape for part in parts}) > 1:
         return None
-    is_tuple, dtypes = isinstance(value, tuple), {part.dtype for part in parts}
-    if (is_tuple and len(dtypes) > 1) or (dtype := _common(parts)) is None:
+    is_tuple = isinstance(value, tuple)
+    if (is_tuple and not _are_alike(parts)) or (dtype := _common(parts)) is None:
         return None
     depth = 1 + min(part.tuple_depth for part in parts) if is_tuple else 0
     return _Form(dtype, (len(parts), *parts[0].shape), all(p.is_python for p in parts), depth)
+
+
+def _are_alike(parts: list[_Form]) -> bool:
+    """A Python number has no dtype of its own, so it is like any other number of its kind."""
+    kinds = {(p.dtype is torch.bool, p.dtype.is_floating_point, p.dtype.is_complex) for p in parts}
+    return len(kinds) == 1 and len({part.dtype for part in parts if not part.is_python}) <= 1
 
 
 def _common(parts: list[_Form]) -> torch.dtype | None:

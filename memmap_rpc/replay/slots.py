@@ -21,6 +21,7 @@ from collections.abc import Callable
 
 from memmap_rpc._memory import LOCKS_PER_REGION, Futex, Locks, Region, compare_exchange, fence
 from memmap_rpc._util import deadlines
+from memmap_rpc.errors import ClosedError
 
 COUNT = 3
 HEADER_BYTES = 72
@@ -47,6 +48,8 @@ class Slots:
         words = self._words
         with contextlib.closing(Locks(self.region)) as locks:
             while (slot := self._lock_spare(locks)) is None:
+                if self._is_closed:
+                    raise ClosedError("These weights were closed.")
                 time.sleep(100e-6)
             words[_STAMPS + slot] = 0
             fence()

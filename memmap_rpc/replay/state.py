@@ -34,6 +34,7 @@ class State:
                 f"{what} must be a Module, dict or TensorDict, not {type(source).__name__}."
             )
         self.tensors: dict[str, Any] = {}
+        self._prefixes: dict[str, str] = {}  # Which dict has each tensor.
         self.extras: dict[str, tuple[Any, str]] = {}  # The dict that has each, and its key there.
         if self._collect(self.tree, "") > len(self.tensors) + len(self.extras):
             raise ValueError(f"{what} has two keys that are the same when joined with dots.")
@@ -47,18 +48,23 @@ class State:
             elif is_branch(value):
                 count += self._collect(value, f"{prefix}{key}.") - 1
             else:
-                self.tensors[prefix + key] = value
+                self.tensors[prefix + key], self._prefixes[prefix + key] = value, prefix
             count += 1
         return count
 
     def specs(self) -> list[Spec]:
-        """One plain tensor under two keys of a dict may be a mere example, so it is not tied."""
+        """A module's tensors are tied if they are the same memory, and so are Parameters.
+
+        Other tensors must also be two objects in one dict, as in a state_dict. One object under two
+        keys may be a mere example, and two dicts may be models that only start out the same.
+        """
         specs: dict[Any, Spec] = {}
         seen: set[int] = set()
         for key in self.tensors:
             tensor = self._tensor(key)
-            is_own = self.module is not None or isinstance(tensor, torch.nn.Parameter)
-            identity = memory_of(tensor) if is_own or id(tensor) not in seen else None
+            identity = memory_of(tensor)
+            if self.module is None and not isinstance(tensor, torch.nn.Parameter) and identity:
+                identity = None if id(tensor) in seen else (identity, self._prefixes[key])
             seen.add(id(tensor))
             new = Spec([], tensor.dtype, tuple(tensor.shape))
             specs.setdefault(identity or key, new).keys.append(key)

@@ -15,7 +15,9 @@ _MODES = ("NextStep", "SameStep", "Disabled")
 def resets_in_next_step(envs: Any, autoreset: Any) -> bool:
     """Whether the row that follows an episode's end is only a reset, and no step."""
     if autoreset is None and hasattr(envs, "num_envs"):
-        autoreset = getattr(envs, "metadata", {}).get("autoreset_mode")
+        # In gymnasium 1.2, all vector envs of one kind share their metadata.
+        own = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+        autoreset = own or getattr(envs, "metadata", {}).get("autoreset_mode")
         if autoreset is None:
             raise ValueError(f"This env does not name its mode. Give one of {_MODES} as autoreset.")
     if (mode := getattr(autoreset, "value", autoreset)) not in (None, *_MODES):

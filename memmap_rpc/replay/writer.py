@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from memmap_rpc._util import checks
+from memmap_rpc.errors import Stopped
 from memmap_rpc.replay import priorities, vector_env
 from memmap_rpc.replay.appending import FINAL, LAST, STEP, TERMINAL
 from memmap_rpc.replay.holder import never_traced
@@ -60,8 +62,12 @@ class Writer:
         key = appender.one(values, leaf, timeout, self._previous, kind)
         self._previous = key if kind == STEP else -1
         if last is not None:
-            appender.one(last, None, timeout, key, FINAL)
+            self._add_final(last, key, timeout)
         return key
+
+    def _add_final(self, row: list[Any], key: int, timeout: float | None) -> None:
+        with contextlib.suppress(Stopped):  # The step is in, so it is the next call that raises.
+            self._table.appender.one(row, None, timeout, key, FINAL)
 
     def _final_row(self, final: Any) -> list[Any]:
         """Checked values of the fields that a Stack reads ahead, and None for the others."""
@@ -114,5 +120,5 @@ class VectorWriter(Writer):
         if self._resets_in_next_step:
             self._is_step = ~ends
         for env, last in lasts.items():
-            appender.one(last, None, timeout, keys[env], FINAL)
+            self._add_final(last, keys[env], timeout)
         return torch.from_numpy(keys)
