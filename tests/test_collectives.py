@@ -302,6 +302,18 @@ def test_handle_of_a_blocking_call_is_a_finished_work(rank):
     (options := dist.AllreduceOptions()).asyncOp = False
     work = dist.group.WORLD.allreduce([torch.ones(1)], options)
     assert work.wait() and work.is_completed() and work.get_future().wait() == [2]
+    dist.ProcessGroup.allreduce(dist.group.WORLD, [tensor := torch.ones(1)], options).wait()  # C++.
+    assert isinstance(work, dist.Work) and tensor == 2
+
+
+@group()
+def test_sparse_tensor_of_an_unusual_dtype_is_summed_or_refused(rank):
+    dist.all_reduce(tensor := (1j * torch.eye(2)[rank]).to_sparse())
+    assert tensor.to_dense().tolist() == [1j, 1j]
+    for dtype in (torch.uint16, torch.float8_e4m3fn):
+        with pytest.raises(TypeError, match="cannot reduce sparse"):
+            dist.all_reduce(torch.ones(1).to_sparse().to(dtype))
+    dist.barrier()
 
 
 @group(3)

@@ -98,7 +98,7 @@ def test_sizes_as_people_type_them(text, sizes):
     assert bench.parse(["--sizes", text])[0].sizes == sizes
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_options_come_from_a_file_then_variables_then_flags(encoding, tmp_path, monkeypatch):
     lines = ["# réglages", "[bench]", 'Sizes = "4K, 1M"', "world-size: 3  # all", "cases = echo"]
     (tmp_path / "b.cfg").write_bytes("\r\n".join([*lines, "seconds=2", "json"]).encode(encoding))
@@ -144,6 +144,14 @@ def test_bad_config_line_is_refused(text, tmp_path, capsys):
     (tmp_path / "b.cfg").write_text(text)
     assert main(["bench", "--config", str(tmp_path / "b.cfg")]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_config_in_another_encoding_gets_its_cause_and_its_cure(encoding, tmp_path, capsys):
+    (tmp_path / "b.cfg").write_text("# réglages\nsizes = 4K", encoding)
+    assert main(["bench", "--config", str(tmp_path / "b.cfg")]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "b.cfg" in line and "Save it as UTF-8" in line
 
 
 def test_doctor_passes_here(capsys):

@@ -65,6 +65,28 @@ def test_only_the_adapter_imports_torchs_rpc():
     assert users == {"_torch_rpc"}
 
 
+def test_torchs_private_names_are_looked_up_only_where_they_are_checked():
+    pattern = r"\b(torch|dist)(\.\w+)*\._[A-Za-z]|from torch[\w.]* import _"
+    sources = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.pyx")]
+    assert {p.name for p in sources if re.search(pattern, p.read_text())} == {"private.py"}
+
+
+def test_lost_private_name_fails_only_what_needs_it():
+    program = """
+import pytest, tensordict, torch
+del torch._C._autograd._get_current_graph_task_keep_graph, torch.jit._state._python_cu
+import memmap_rpc
+from memmap_rpc import parallel, rpc
+from memmap_rpc._util import private
+assert memmap_rpc.is_shared(memmap_rpc.zeros(1))
+for use in (private.keeps_graph, private.names.check):
+    with pytest.raises(memmap_rpc.errors.UnsupportedError, match="keep_graph is gone"):
+        use()
+print("ok")
+"""
+    assert python("-c", program) == "ok\n"
+
+
 def test_compiled_modules_follow_the_layers_and_have_stubs():
     contract = (PACKAGE.parent / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0]
     layers = [line.split(" | ") for line in re.findall(r'"(.*)"', contract)]

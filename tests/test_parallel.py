@@ -352,3 +352,9 @@ def test_same_results_as_torchopt_which_also_runs_on_memmap_rpc():
 def test_example_trains_under_torchrun():
     last = torchrun(EXAMPLES / "parallel_training.py").splitlines()[-1]
     assert last.startswith("Accuracy") and float(last.split()[-1]) > 0.95
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_mean_is_contiguous_whatever_the_parts_strides(count):
+    mean = parallel.mean_reducer([torch.arange(6.0).view(2, 3).t()] * count)
+    assert mean.view(-1).tolist() == [0, 3, 1, 4, 2, 5]

@@ -19,6 +19,7 @@ from harness import (
     kept,
     kept_total,
     large,
+    live,
     rpc,
     total,
     via_sync,
@@ -366,3 +367,32 @@ def send_large_argument(rank):
 
 def test_torch_that_cannot_move_a_storage_says_so_and_shares_only_on_request():
     assert memmap_rpc.spawn(send_large_argument, 1, timeout=DEADLINE) == [(0, 1)]
+
+
+def add_one_through_numpy(tensor):
+    via_sync(0, add_one, torch.from_numpy(tensor.numpy()[1:3]))
+
+
+@world()
+def test_tensor_made_from_an_array_over_shared_memory_is_shared(tmp_path):
+    in_file = memmap_rpc.zeros(4, path=tmp_path / "file")
+    for whole in (memmap_rpc.zeros(4), in_file, live()):
+        via_sync(1, total, whole)
+        for call in CALLS:
+            call(1, add_one, torch.from_numpy(whole.numpy()[1:3]))
+        via_sync(1, add_one_through_numpy, whole)
+        assert whole[:4].tolist() == [0, len(CALLS) + 1, len(CALLS) + 1, 0]
+    via_sync(1, keep, torch.from_numpy(memmap_rpc.zeros(4).add_(2).numpy()[2:]))
+    assert all(memmap_rpc.zeros(4).sum() == 0 for _ in range(50)) and via_sync(1, kept_total) == 4
+    snapshot = via_sync(1, large)
+    assert not memmap_rpc.is_shared(torch.from_numpy(snapshot.numpy()[1:]))
+
+
+@world()
+def test_array_over_shared_memory_is_copied_with_a_warning():
+    for tensor in (memmap_rpc.zeros(4), torch.zeros(4).share_memory_()):
+        with pytest.warns(SharingWarning, match="NumPy array over shared memory"):
+            via_sync(1, add_one, tensor.numpy()[1:])
+        via_sync(1, add_one, by_value(tensor.numpy()))
+        assert not tensor.any()
+    via_sync(1, add_one, torch.zeros(4).numpy())

@@ -110,6 +110,8 @@ def test_first_failure_ends_every_worker(how, error, text, capfd):
         ({"names": ["a", "a"]}, ValueError, "names"),
         ({"names": "ab"}, TypeError, "names"),
         ({"threads": 1.5}, TypeError, "threads"),
+        ({"threads": True}, TypeError, "threads"),
+        ({"world_size": True}, TypeError, "world_size"),
         ({"timeout": 0}, ValueError, "timeout"),
         ({"fn": lambda rank: None}, Exception, "(?i)pickle"),
     ],

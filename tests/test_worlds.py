@@ -5,6 +5,7 @@ import datetime
 import os
 import random
 import secrets
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from harness import DEADLINE, EXAMPLES, MIB, die, eventually, free_port, processes, python, succeed
 
+import memmap_rpc
 from memmap_rpc.collectives import BrokenWorldException, WorldManager, communicator, engines
 from memmap_rpc.errors import BrokenError, ClosedError, MismatchError, UnsupportedError
 
@@ -182,6 +184,25 @@ async def loop_of_collectives(manager, name, rank):
 def test_collectives_keep_their_order_on_and_off_the_event_loop(name):
     with processes() as start:
         succeed(*(start(run, loop_of_collectives, name, rank) for rank in range(2)))
+
+
+async def receive_much(manager, name):
+    class Watched(torch.Tensor):
+        def copy_(self, source):
+            threads.add(threading.current_thread())
+            return super().copy_(source)
+
+    async with await both_members(manager, name) as second:
+        source, threads = memmap_rpc.zeros(4 * MIB).add_(1), set()
+        target = torch.zeros(8 * MIB)[::2].as_subclass(Watched)  # Strided, so torch does the copy.
+        sending = asyncio.ensure_future(second.communicator.broadcast(source, 1, name))
+        await asyncio.sleep(0.1)
+        await asyncio.gather(sending, manager.communicator.broadcast(target, 1, name))
+        assert (target == 1).all() and threads and threading.current_thread() not in threads
+
+
+def test_large_collective_is_not_copied_on_the_receivers_event_loop(name):
+    run(receive_much, name)
 
 
 async def cancel_too_late(manager, name):

@@ -112,7 +112,9 @@ def _hooks() -> str:
 
     import memmap_rpc
     from memmap_rpc._launch import has_torch_rpc
+    from memmap_rpc._util import private
 
+    private.names.check()
     if not has_torch_rpc():
         return f"none needed, since torch {torch.__version__} has no RPC"
     memmap_rpc.enable(threshold=None)

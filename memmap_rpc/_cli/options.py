@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import io
 import re
-import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import configargparse
 
-_MAX_CONFIG_BYTES = 1 << 20
+_MAX_CONFIG_LENGTH = 1 << 20
 _SIZE = re.compile(r"((?:0|[1-9]\d*)(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b|bytes?)?", re.I)
-_SETTING = re.compile(r"(?:--)?([\w-]+)\s*(?:[=:\s]\s*(.*))?")
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 
 
@@ -76,43 +72,33 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
     return convert
 
 
-class _ConfigFile(configargparse.ConfigFileParser):
-    """Lines of `name = value`. The stock parser guesses at lines that this one refuses."""
-
-    def get_syntax_description(self) -> str:
-        return ""
-
+class _ConfigFile(configargparse.DefaultConfigFileParser):
     def parse(self, stream: TextIO) -> dict[str, str]:
+        """Line by line, so that an option that is set twice is noticed."""
         settings: dict[str, str] = {}
-        for line_number, raw_line in enumerate(stream, 1):
-            line = re.sub(r"(^\s*[#;]|\s#).*", "", raw_line).strip()
-            if not line or re.fullmatch(r"\[.*\]|---", line):
-                continue
-            if not (match := _SETTING.fullmatch(line)):
-                raise UsageError(f"{stream.name}, line {line_number}: {line!r} is not name = value")
-            name = match[1].lower().replace("-", "_")
-            value = "true" if match[2] is None else match[2].strip(_QUOTES)
-            if not value or settings.setdefault(name, value) != value:
-                problem = "is set twice" if value else "has no value"
-                raise UsageError(f"{stream.name}, line {line_number}: {name} {problem}")
+        for line_number, line in enumerate(stream, 1):
+            where = f"{stream.name}, line {line_number}"
+            try:
+                found = super().parse([line])
+            except configargparse.ConfigFileParserException:
+                raise UsageError(f"{where}: {line.strip()!r} is not name = value") from None
+            for key, given in found.items():
+                name = key.lower().lstrip("-").replace("-", "_")
+                value = ",".join(map(str, given)) if isinstance(given, list) else given
+                if not value or settings.setdefault(name, value) != value:
+                    problem = "is set twice" if value else "has no value"
+                    raise UsageError(f"{where}: {name} {problem}")
         return settings
 
 
 def _open_text(path: str, mode: str = "r") -> TextIO:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read the config file {path}: {error.strerror}") from None
-    if len(data) > _MAX_CONFIG_BYTES:
-        raise UsageError(f"the config file {path} is larger than 1 MiB")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CONFIG_LENGTH + 1)
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    # Editors leave invisible characters: further byte-order marks, zero-width spaces, a final ^Z.
-    text = "".join(c for c in text if unicodedata.category(c) != "Cf").rstrip("\x1a")
-    stream = io.StringIO(text, newline=None)
+        raise UsageError("it is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > _MAX_CONFIG_LENGTH:
+        raise UsageError("it has over a million characters. Name a file of name = value lines.")
+    stream = io.StringIO(text)
     stream.name = path
     return stream

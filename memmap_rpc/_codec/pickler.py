@@ -6,11 +6,13 @@ import copyreg
 import io
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
+import numpy as np
 import torch
 from tensordict import MemoryMappedTensor
 
@@ -18,12 +20,17 @@ from memmap_rpc import _memory as memory
 from memmap_rpc._codec import code
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._memory import Portable, SharedTensor, is_dense
-from memmap_rpc.errors import SharingError
+from memmap_rpc._util import private
+from memmap_rpc.errors import SharingError, SharingWarning
 
 T = TypeVar("T")
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 _PROTOCOL = 4  # What stock RPC uses.
+_ARRAY_IS_COPIED = (
+    "A NumPy array over shared memory was sent as a copy, so neither side will see the other's "
+    "writes. Send its tensor to share the memory, or by_value(array) if a copy is intended."
+)
 
 
 class ByValue:
@@ -104,6 +111,9 @@ class _Pickler(pickle.Pickler):
             return memory.region_of, (_entry_for(obj),)
         if kind is ByValue:
             return self._in_new_scope(obj.value)
+        is_writable = kind is np.ndarray and self.scope is None and obj.flags.writeable
+        if is_writable and memory.is_over_shared(obj):
+            warnings.warn(_ARRAY_IS_COPIED, SharingWarning, stacklevel=1)
         return NotImplemented
 
     def _reduce_code(self, obj: Any) -> Any:
@@ -136,8 +146,8 @@ class _Pickler(pickle.Pickler):
             plain = tensor.as_subclass(torch.Tensor)
             if is_dense(plain):
                 load, index = self._set_aside(Entry(plain, self.scope or object()))
-                state = torch._utils._get_obj_state(tensor)
-                return torch._tensor._rebuild_from_type_v2, (load, kind, index, state)
+                state = private.state_of(tensor)
+                return private.rebuild_subclass, (load, kind, index, state)
         return self._in_new_scope(tensor, opaque=tensor)
 
     def _reduce_in_parts(self, tensor: torch.Tensor) -> Any:
@@ -178,7 +188,7 @@ class _CodePickler(_Pickler, cloudpickle.Pickler):
 
 def _load_scope(payload: bytes) -> Any:
     value = pickle.loads(payload)
-    unchecked = torch._utils._sparse_tensors_to_validate  # Only torch.load ever empties this.
+    unchecked = private.sparse_tensors_to_validate  # Only torch.load ever empties this.
     unchecked[:] = [tensor for tensor in unchecked if tensor is not value]
     return value
 

@@ -14,6 +14,7 @@ from memmap_rpc import _memory as memory
 from memmap_rpc._codec import far_files
 from memmap_rpc._codec.kinds import DTYPES, REASONS
 from memmap_rpc._memory import Role
+from memmap_rpc._util import private
 
 from memmap_rpc._codec cimport layout
 from memmap_rpc._codec.buffers cimport malformed, read, skip
@@ -234,9 +235,9 @@ cdef inline int _apply_flags(tensor, int flags) except -1:
     if flags & layout.CONJUGATE:
         if not tensor.is_complex():
             malformed("a real view is conjugate")
-        torch._C._set_conj(tensor, True)
+        private.set_conj(tensor, True)
     if flags & layout.NEGATIVE:
-        torch._C._set_neg(tensor, True)
+        private.set_neg(tensor, True)
     if flags & layout.REQUIRES_GRAD:
         tensor.requires_grad_()
     return 0

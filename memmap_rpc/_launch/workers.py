@@ -56,8 +56,10 @@ def spawn(
         raise TypeError(f"fn must be callable, not {fn!r}.")
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}.")
-    checks.whole("world_size", world_size, 1)
-    checks.whole("threads", threads, 1)
+    for name, count in (("world_size", world_size), ("threads", threads)):
+        if isinstance(count, bool):
+            raise TypeError(f"{name} must be an integer, not {count!r}.")
+        checks.whole(name, count, 1)
     if timeout is not None:
         _require_seconds(timeout)
     if names is None:

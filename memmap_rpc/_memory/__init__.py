@@ -12,7 +12,16 @@ from memmap_rpc._memory.locks import LOCKS_PER_REGION, Locks
 from memmap_rpc._memory.pool import pool
 from memmap_rpc._memory.segment import Region, Segment, name_of
 from memmap_rpc._memory.segments import map_file
-from memmap_rpc._memory.sharing import bytes_of, empty, is_shared, locate, region_of, share, zeros
+from memmap_rpc._memory.sharing import (
+    bytes_of,
+    empty,
+    is_over_shared,
+    is_shared,
+    locate,
+    region_of,
+    share,
+    zeros,
+)
 from memmap_rpc._memory.storage import Role, array_over, storage_over
 from memmap_rpc._memory.tensor import (
     SharedTensor,
@@ -54,6 +63,7 @@ __all__ = [
     "handle_of",
     "headroom",
     "is_dense",
+    "is_over_shared",
     "is_shared",
     "libc",
     "locate",

@@ -158,6 +158,10 @@ def leases_of(slot: int) -> int:
 _leases: dict[weakref.ref[Region], tuple[Arena, int]] = {}
 
 
+def held_regions() -> list[Region]:
+    return [region for reference in list(_leases) if (region := reference()) is not None]
+
+
 def _region_died(reference: weakref.ref[Region]) -> None:
     # The collector can run this anywhere, even in a thread that holds the lock.
     if lock.locked():

@@ -18,7 +18,7 @@ from libc.string cimport memcpy, strrchr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_file
 from posix.unistd cimport close, read, usleep
 
-import torch
+from memmap_rpc._util import private
 
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
@@ -43,7 +43,7 @@ def move(tensor, storage, other, double patience):
     cdef bint is_new = tensor.nbytes == nbytes and not tensor.is_inference() and not tensor._version
     cdef bint was_collecting = PyGC_Disable()
     try:
-        is_new &= torch._C._storage_Use_Count(storage._cdata) == 2  # `tensor` and `storage`.
+        is_new &= private.storage_use_count(storage._cdata) == 2  # `tensor` and `storage`.
         frames = {} if is_new else sys._current_frames()  # By each thread that runs Python code.
         for thread in frames:
             while <pthread_t>thread != pthread_self() and _is_computing(thread, openmp):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import os
 import weakref
@@ -13,6 +14,7 @@ from memmap_rpc._memory import libc
 DELETED = " (deleted)"
 
 _serials = itertools.count(1)
+_by_address: list[tuple[int, int, weakref.ref[Segment]]] = []  # With each one's serial.
 
 
 def path_of(fd: int) -> str:
@@ -49,10 +51,12 @@ class Segment:
         finally:
             os.close(mapped)
         self._on_release(libc.unmap, self.address, size)
+        bisect.insort(_by_address, entry := (self.address, self.serial, weakref.ref(self)))
+        self._on_release(_by_address.remove, entry)
         self.fd = reopen(fd)
         self._on_release(os.close, self.fd)
 
-    def _on_release(self, action: Callable[..., None], *args: int) -> None:
+    def _on_release(self, action: Callable[..., None], *args: Any) -> None:
         # Not at exit: other threads and exit handlers may still be using tensors then.
         weakref.finalize(self, action, *args).atexit = False
 
@@ -61,10 +65,21 @@ class Segment:
         return os.dup(self.fd)
 
 
+def segment_at(address: int) -> Segment | None:
+    """The segment that is mapped there."""
+    known = _by_address[:]  # Another thread may change it.
+    if not (count := bisect.bisect(known, (address + 1,))):
+        return None
+    segment = known[count - 1][2]()
+    return segment if segment and address < segment.address + segment.size else None
+
+
 class Region:
     """A range of a segment that nobody reuses while this object lives."""
 
-    __slots__ = ("__weakref__", "generation", "nbytes", "offset", "segment", "slot")
+    __slots__ = ("__weakref__", "generation", "nbytes", "offset", "place", "segment", "slot")
+
+    place: weakref.ref[Any]  # Set once a storage lies here.
 
     def __init__(
         self, segment: Segment, offset: int, nbytes: int, slot: int = 0, generation: int = 0

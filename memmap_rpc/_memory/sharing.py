@@ -10,14 +10,23 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
+import numpy as np
 import torch
 from tensordict import MemoryMappedTensor, is_tensor_collection
 
 from memmap_rpc._memory import adoption, files
 from memmap_rpc._memory.pool import pool
 from memmap_rpc._memory.segment import Region
-from memmap_rpc._memory.storage import PLACE, Role, mapped_region, place_of, storage_over
+from memmap_rpc._memory.storage import (
+    PLACE,
+    Role,
+    mapped_region,
+    mark_if_within_shared,
+    place_of,
+    storage_over,
+)
 from memmap_rpc._memory.tensor import as_shared, extent, is_dense, view_of
+from memmap_rpc._util import private
 from memmap_rpc.errors import SharingError
 
 T = TypeVar("T")
@@ -31,6 +40,8 @@ def locate(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[Region,
     expected = type(tensor) is not torch.Tensor and isinstance(tensor, MemoryMappedTensor)
     if not expected and storage.resizable() and not storage.is_shared():  # Nearly all leave here.
         return None
+    if (place := mark_if_within_shared(storage)) is not None:
+        return place.region, place.role
     region = mapped_region(storage, expected=expected)
     return None if region is None else (region, Role.SHARED)
 
@@ -59,6 +70,14 @@ def is_shared(tensor: torch.Tensor) -> bool:
     except SharingError:
         return False
     return place is not None and place[1] is not Role.SNAPSHOT
+
+
+def is_over_shared(array: np.ndarray[Any, Any]) -> bool:
+    """Whether a NumPy array was made from a tensor that `is_shared`."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, torch.Tensor) and is_shared(base)
 
 
 @overload
@@ -212,7 +231,7 @@ class _Sharer:
             )
         storage = tensor.untyped_storage()
         extent(tensor, storage)
-        if place_of(storage) or locate(tensor, storage) is None:
+        if locate(tensor, storage) is None or place_of(storage):
             stays = id(storage) in self._results or adoption.obstacle(tensor)
             if stays or adoption.adopt(tensor, Role.SHARED) is None:
                 return self._rebased(tensor, self._once(storage, _shared_copy))
@@ -222,8 +241,8 @@ class _Sharer:
     def _rebased(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
         offset = int(tensor.storage_offset())
         alias = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
-        torch._C._set_conj(alias, tensor.is_conj())
-        torch._C._set_neg(alias, tensor.is_neg())
+        private.set_conj(alias, tensor.is_conj())
+        private.set_neg(alias, tensor.is_neg())
         return alias
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
-from memmap_rpc._memory import files, handle, libc
-from memmap_rpc._memory.segment import Region
+from memmap_rpc._memory import arena, files, handle, libc
+from memmap_rpc._memory.segment import Region, segment_at
 
 PLACE = "_memmap_rpc_place"  # The attribute of a storage that has its Place.
 
@@ -31,7 +31,7 @@ class Role(enum.IntEnum):
 class Place:
     """Where a storage lies in shared memory, and in what role."""
 
-    __slots__ = ("region", "role")
+    __slots__ = ("__weakref__", "region", "role")
 
     def __init__(self, region: Region, role: Role) -> None:
         self.region = region
@@ -76,7 +76,7 @@ def mark(storage: torch.UntypedStorage, region: Region, role: Role) -> torch.Unt
     attributes, place = vars(storage), Place(region, role)
     attributes["is_shared"] = place.is_shared
     attributes["_share_fd_cpu_"] = attributes["_share_filename_cpu_"] = place.share
-    attributes[PLACE] = place
+    attributes[PLACE], region.place = place, weakref.ref(place)
     return storage
 
 
@@ -87,6 +87,24 @@ def storage_over(region: Region, role: Role) -> torch.UntypedStorage:
         if origin is not None and _has_not_moved(origin):
             return origin
     return mark(buffer_over(region), region, role)
+
+
+def mark_if_within_shared(storage: torch.UntypedStorage) -> Place | None:
+    """Place a storage that wraps a part of a shared one, as `torch.from_numpy` makes them."""
+    address, nbytes = storage.data_ptr(), storage.nbytes()
+    if not nbytes or (segment := segment_at(address)) is None:
+        return None
+    offset = address - segment.address
+    if not isinstance(segment, arena.Arena):
+        return place_of(mark(storage, Region(segment, offset, nbytes), Role.SHARED))
+    for whole in arena.held_regions():
+        if whole.segment is segment and 0 <= offset - whole.offset <= whole.nbytes - nbytes:
+            place = whole.place() if hasattr(whole, "place") else None
+            if place is not None and place.role is not Role.SNAPSHOT:
+                with arena.lock:
+                    part = segment.lease(whole.slot, whole.generation, offset, nbytes)
+                return place_of(mark(storage, part, place.role))
+    return None
 
 
 class _Found(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from tensordict import MemoryMappedTensor
 
+from memmap_rpc._util import private
 from memmap_rpc.errors import SharingError
 
 
@@ -42,7 +42,7 @@ class SharedTensor(MemoryMappedTensor):
             not torch.compiler.is_compiling()
             and result is not self
             and type(result) is torch.Tensor
-            and torch._C._is_alias_of(result, self)  # type: ignore[attr-defined]
+            and private.is_alias_of(result, self)
         ):
             return as_shared(result, self._filename)
         return result
@@ -91,8 +91,7 @@ def as_shared(tensor: torch.Tensor, filename: str | None = None) -> SharedTensor
 def _teach_compiler() -> None:
     # A check on the first run of a compiled function fails on any subclass that it does not list.
     with contextlib.suppress(ImportError, AttributeError):
-        checker: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
-        checker.HANDLED_TYPES += (SharedTensor,)
+        private.compiler_input_checks().HANDLED_TYPES += (SharedTensor,)
 
 
 class _Prototypes(dict[torch.dtype, torch.Tensor]):

@@ -15,6 +15,7 @@ from memmap_rpc._rpc.remote_module import RemoteModule, reduce_remote_module
 from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc._runtime import CallFuture, Host, Runtime, autograd
+from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 
 
@@ -23,7 +24,7 @@ def _reduce_script_function(function: Any) -> tuple[Any, ...]:
 
 
 def _find_script_function(name: str) -> Any:
-    if (function := torch.jit._state._python_cu.find_function(name)) is None:
+    if (function := private.find_script(name)) is None:
         raise MemmapRpcError(f"This worker has not scripted a function named {name}.")
     return function
 
@@ -40,8 +41,8 @@ def _load_script_module(saved: bytes) -> Any:
 DIALECT = Dialect(
     overrides={
         RemoteModule: reduce_remote_module,
-        torch._C.ScriptFunction: _reduce_script_function,
-        torch.jit._script.RecursiveScriptModule: _reduce_script_module,
+        private.ScriptFunction: _reduce_script_function,
+        private.ScriptModule: _reduce_script_module,
     },
     dispatch_table=copyreg.dispatch_table,
     ref_types=frozenset({RRef}),

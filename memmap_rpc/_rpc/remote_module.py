@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from memmap_rpc._rpc import calls
 from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._runtime import UNSET_TIMEOUT, kinds
+from memmap_rpc._util import private
 
 
 class RemoteModule(nn.Module):
@@ -113,8 +113,12 @@ def _create(module_cls: Any, args: Any, kwargs: Any, device: str) -> nn.Module:
 def _forward(rref: RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:
     if device == "cpu":
         return rref.local_value()(*args, **kwargs)
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, rref.local_value()(*args, **kwargs))
+    args, kwargs = private.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs)
+    )
+    return private.tree_map_only(
+        torch.Tensor, torch.Tensor.cpu, rref.local_value()(*args, **kwargs)
+    )
 
 
 def _parameters(rref: RRef[nn.Module], recurse: bool) -> list[RRef[nn.Parameter]]:

@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._util import private
 
 ASYNC_MARK = "_wrapped_async_rpc_function"
 
@@ -43,7 +42,7 @@ def async_target(func: Any) -> Any:
 
 
 def later(result: Any) -> Later:
-    if not isinstance(result, torch._C.Future):
+    if not isinstance(result, private.NativeFuture):
         raise RuntimeError(
             "Functions decorated with @rpc.async_function must return a "
             f"torch.futures.Future object, but got {type(result).__name__}."

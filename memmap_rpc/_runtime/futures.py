@@ -13,10 +13,11 @@ import torch
 
 from memmap_rpc._runtime.client import Call
 from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._util import private
 from memmap_rpc._util.hooks import Hook
 
-_Native = torch._C.Future
-collect_all_hook = Hook(torch._C, "_collect_all")
+_Native = private.NativeFuture
+collect_all_hook = Hook(private.collect_all_owner, "_collect_all")
 
 
 class CallFuture(torch.futures.Future[Any]):
@@ -73,7 +74,7 @@ def fail(future: torch.futures.Future[Any], error: BaseException) -> None:
     # Not set_exception: the error's traceback would hold the future, in a cycle that passes
     # through C++ and so is never collected.
     failure = Failure(str(error), type(error))
-    _Native._set_unwrap_func(future, functools.partial(_raise, failure))
+    private.set_unwrap_func(future, functools.partial(_raise, failure))
     future.set_result(CallFuture.stand_for(failure))
 
 

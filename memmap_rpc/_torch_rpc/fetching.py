@@ -16,6 +16,7 @@ from memmap_rpc._codec import ByValue, encode, pack
 from memmap_rpc._runtime import UNSET_TIMEOUT, Failure, Ref, choice
 from memmap_rpc._torch_rpc import failures, internals, tensorpipe
 from memmap_rpc._torch_rpc.group import state
+from memmap_rpc._util import private
 
 # Torch's RRefs that `remote` returned here. Only those have a future of their creation.
 created_here: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -118,7 +119,7 @@ def _value_later(rref: Any, in_autograd: bool) -> torch.futures.Future[_Fetched]
         fetched = _value_of(rref)
         if in_autograd and not issubclass(type(rref), Ref) and _holds_tensors(rref):
             # Torch's own fetch lets a Parameter's gradient flow here, as a view's does.
-            fetched = internals.tree_map_only(torch.nn.Parameter, lambda p: p.view_as(p), fetched)
+            fetched = private.tree_map_only(torch.nn.Parameter, lambda p: p.view_as(p), fetched)
         future.set_result(fetched)
 
     state.joined_group().runtime.pool.submit(complete)

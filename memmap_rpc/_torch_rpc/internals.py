@@ -12,24 +12,13 @@ import importlib
 import inspect
 from typing import Any
 
-import torch
+from memmap_rpc._util import hooks, private
 
-from memmap_rpc._util import hooks
-from memmap_rpc.errors import UnsupportedError
-
-_problems: list[str] = []
+_names = private.Names()
+_find = _names.find
 
 with contextlib.suppress(ImportError):  # Torch itself imports this only on first use.
     importlib.import_module("torch.distributed.rpc.rref_proxy")
-
-
-def _find(path: str) -> Any:
-    found: Any = torch
-    for part in path.split("."):
-        if (found := getattr(found, part, None)) is None:
-            _problems.append(f"torch.{path} is gone")
-            break
-    return found
 
 
 class Hook(hooks.Hook):
@@ -38,10 +27,10 @@ class Hook(hooks.Hook):
     def __init__(self, owner: str, name: str, parameters: str | None = None) -> None:
         super().__init__(_find(owner), name)
         self.path = f"torch.{owner}.{name}"
-        if _find(f"{owner}.{name}") and parameters is not None:
+        if _find(f"{owner}.{name}") == self.stock and parameters is not None:
             found = " ".join(inspect.signature(self.stock).parameters)
             if found != parameters:
-                _problems.append(f"{self.path} takes ({found}), not ({parameters})")
+                _names.problems.append(f"{self.path} takes ({found}), not ({parameters})")
 
 
 _RPC = "distributed.rpc"
@@ -92,11 +81,9 @@ current_agent = _find(f"{_API}._get_current_rpc_agent")
 agent_options = _find(f"{_RPC}.TensorPipeAgent._get_backend_options")
 worker_info = _find(f"{_API}._to_worker_info")
 default_timeout = _find(f"{_API}.get_rpc_timeout")
-builtin_table: Any = functools.cache(_find("jit._builtins._get_builtin_table") or dict)
-find_script = _find("jit._state._python_cu.find_function")
+builtin_table: Any = functools.cache(_find("jit._builtins._get_builtin_table"))
 infer_type = _find("_C._jit_try_infer_type")
 type_on_user = _find(f"{_API}._rref_typeof_on_user")
-tree_map_only = _find("utils._pytree.tree_map_only")
 
 # Torch's own calls, by which a group starts and ends. They must reach any worker, enabled or not.
 CONTROL_FUNCTION_IDS = frozenset(
@@ -119,8 +106,6 @@ _current_context = _find("distributed.autograd._current_context")
 _pickling = _find(f"{_RPC}.internal._thread_local_tensor_tables")
 _find(f"{_API}._default_pickler")
 _find(f"{_RPC}._init_counter")
-_find("_C._collect_all")
-_find("futures.Future._set_unwrap_func")
 
 
 def groups_joined() -> int:
@@ -161,8 +146,5 @@ def autograd_context() -> int | None:
 
 
 def check() -> None:
-    if _problems:
-        raise UnsupportedError(
-            f"memmap_rpc cannot work with torch {torch.__version__}, and has left it untouched: "
-            f"{'; '.join(dict.fromkeys(_problems))}."
-        )
+    private.names.check()
+    _names.check()

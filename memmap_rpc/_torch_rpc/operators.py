@@ -12,6 +12,7 @@ from memmap_rpc._codec import DEFAULT_THRESHOLD, ByValue, Entry, is_promised
 from memmap_rpc._memory import is_dense
 from memmap_rpc._runtime import choice
 from memmap_rpc._torch_rpc import internals
+from memmap_rpc._util import private
 
 
 def run_builtin(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -20,7 +21,7 @@ def run_builtin(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 
 
 def run_script(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if (function := internals.find_script(name)) is None:
+    if (function := private.find_script(name)) is None:
         raise RuntimeError(f"attempted to get undefined function {name}")
     return function(*args, **kwargs)
 

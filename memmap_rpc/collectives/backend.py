@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from memmap_rpc._util import private
 from memmap_rpc.collectives.flat import as_source, as_target
 from memmap_rpc.collectives.group import Group
 from memmap_rpc.collectives.work import PairWork, Work
@@ -145,7 +146,7 @@ class ProcessGroup(_Base):
     @property
     def _device_types(self) -> list[torch.device]:
         # None while torch sets the group up: it would attach a recorder that needs a C++ backend.
-        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+        return [torch.device("cpu")] if self in private.process_groups.pg_map else []
 
     def _get_backend(self, device: torch.device) -> ProcessGroup:
         if torch.device(device).type != "cpu":

@@ -36,7 +36,7 @@ cpdef Flat as_source(tensor):
         if not memory.is_dense(tensor):
             raise UnsupportedError(
                 f"The memmap backend takes dense CPU tensors, and this one is {tensor.layout} on "
-                f"{tensor.device}. Only all_reduce takes sparse ones. For CUDA, use NCCL."
+                f"{tensor.device}. Only all_reduce takes sparse COO ones. For CUDA, use NCCL."
             )
         if (nbytes := tensor.nbytes) and not tensor.data_ptr():
             raise ValueError(f"A {type(tensor).__name__} with no data of its own cannot be sent.")

@@ -153,10 +153,8 @@ cdef class Collective(Job):
 
     cdef bint advance(self, bint is_patient) except -1:
         if self.phase == NOT_BEGUN:
-            for flat in self.sources:
-                self.total += (<Flat>flat).nbytes
-            if not is_patient and self.total > IMPATIENT_BYTES:
-                self.total = 0
+            self.total = _total(self.sources)
+            if not is_patient and max(self.total, _total(self.targets)) > IMPATIENT_BYTES:
                 return False
             self.begin()
         with nogil:
@@ -165,6 +163,8 @@ cdef class Collective(Job):
                 self.phase = HEADERS
             while self.phase != OVER and self.staging.wait(is_patient):
                 self.proceed()
+                if not is_patient and self.verdict.largest > IMPATIENT_BYTES:  # Between others.
+                    break
         return self.phase == OVER
 
     cdef begin(self):
@@ -172,7 +172,6 @@ cdef class Collective(Job):
         cdef int size = staging.size, own = staging.rank, rank
         cdef bint is_single = len(self.sources) == 1
         cdef Flat source, target
-        cdef int64_t received = 0
         self.source_for = <PyObject**>PyMem_Malloc(5 * 8 * size)
         if self.source_for == NULL:
             raise MemoryError
@@ -189,10 +188,9 @@ cdef class Collective(Job):
             self.sends[rank], self.in_place[rank] = source.nbytes, NULL
             if is_single and not (self.is_sharded or _is_among(rank, self.receivers, own)):
                 self.sends[rank] = 0
-            received += target.nbytes
             sends_of(staging.header)[rank] = self.sends[rank]
             expects_of(staging.header, size)[rank] = target.nbytes
-        if received >= UNCACHED_BYTES and self.how is None:
+        if self.how is None and _total(self.targets) >= UNCACHED_BYTES:
             for target in self.targets:
                 target.skips_cache = True
         self.in_place[own] = <char*>(<Flat>self.source_for[own]).address
@@ -305,6 +303,13 @@ cdef class Collective(Job):
                     self.start, self.piece_of(self.sends[rank]), self.staging.parts[rank]
                 )
         return 0
+
+
+cdef int64_t _total(list flats) noexcept:
+    cdef int64_t nbytes = 0
+    for flat in flats:
+        nbytes += (<Flat>flat).nbytes
+    return nbytes
 
 
 cdef inline bint _is_among(int rank, int receivers, int own) noexcept nogil:

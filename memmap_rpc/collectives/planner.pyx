@@ -20,6 +20,10 @@ from memmap_rpc.collectives.operations import Procedure
 # An operation hashes to its number, in each of the two forms that torch has for it.
 cdef dict OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 cdef object sparse_coo = torch.sparse_coo
+cdef set SPARSE_DTYPES = {  # Those that torch can coalesce.
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128,
+}
 
 
 cdef class Planner:
@@ -37,15 +41,23 @@ cdef class Planner:
 
     def all_reduce(self, tensor, op):
         if tensor.layout is sparse_coo and tensor.is_cpu:
-            how = _how(op, tensor.dtype)
-            if how.name not in ("SUM", "AVG"):
-                raise TypeError(f"The memmap backend cannot reduce sparse tensors with {how.name}.")
-            return Procedure(procedures.sparse_all_reduce, self.staging, how, tensor)
+            return self.sparse_all_reduce(tensor, op)
         cdef Flat flat = as_target(tensor)
         how = _how(op, flat.dtype)
         if self.tiers is None:
             return operations.all_reduce(self.staging, how, flat)
         return Procedure(procedures.all_reduce_by_host, self.staging, self.tiers, how, flat)
+
+    cdef sparse_all_reduce(self, tensor, op):
+        # Torch passes a real view of a complex tensor, which new indices would part from its base.
+        if tensor._base is not None and tensor._base.is_complex():
+            tensor = tensor._base
+        how = _how(op, tensor.dtype)
+        if how.name not in ("SUM", "AVG") or tensor.dtype not in SPARSE_DTYPES:
+            raise TypeError(
+                f"The memmap backend cannot reduce sparse {tensor.dtype} with {how.name}."
+            )
+        return Procedure(procedures.sparse_all_reduce, self.staging, how, tensor)
 
     def reduce(self, tensor, op, root):
         cdef Flat flat = as_target(tensor)

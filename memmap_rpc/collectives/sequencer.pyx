@@ -13,18 +13,6 @@ from memmap_rpc.collectives.work import Work
 from memmap_rpc.errors import MismatchError
 
 
-cdef class Finished:
-    """The handle of a call that blocked. A true Work takes a microsecond to make, so that waits."""
-
-    cdef object tensors
-
-    def wait(self, timeout=None):
-        return True
-
-    def __getattr__(self, name):
-        return getattr(Work(self.tensors), name)
-
-
 cdef class Sequencer:
     """Any thread may start a job. They run one at a time, in the order of their starts."""
 
@@ -43,9 +31,7 @@ cdef class Sequencer:
         if getattr(options, "asyncOp", True):
             return Work(results, self.start(job))
         self.run(job)
-        cdef Finished finished = Finished.__new__(Finished)
-        finished.tensors = results
-        return finished
+        return Work(results)
 
     cpdef run(self, Job job):
         """Do a job, on this thread unless earlier ones are still to come."""

@@ -19,6 +19,7 @@ from memmap_rpc import _memory as memory
 from memmap_rpc._codec import Encoded, encode
 from memmap_rpc._runtime import async_target
 from memmap_rpc._runtime import autograd as core
+from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 from memmap_rpc.parallel import autograd, backend, functions, graphs, waiting
 from memmap_rpc.parallel.backend import Backend
@@ -152,5 +153,5 @@ def _needing_grad(rpc: Backend, value: Any) -> list[torch.Tensor]:
 
 def _encoded(rpc: Backend, value: Any) -> Encoded:
     """With the ScriptModules set aside among the refs."""
-    ref_types = rpc.DIALECT.ref_types | {torch.jit._script.RecursiveScriptModule}
+    ref_types = rpc.DIALECT.ref_types | {private.ScriptModule}
     return encode(value, rpc.DIALECT._replace(ref_types=ref_types))

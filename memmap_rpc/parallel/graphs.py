@@ -14,6 +14,7 @@ import torch
 from memmap_rpc._codec import by_value
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.autograd import Context
+from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 from memmap_rpc.parallel import waiting
 from memmap_rpc.parallel.backend import Backend
@@ -115,7 +116,7 @@ class _WholeCall(_Function):
                 raise MemmapRpcError(refusal)
             if grad is not None:
                 given[edge] = grad
-        retain = torch._C._autograd._get_current_graph_task_keep_graph()
+        retain = private.keeps_graph()
         found = autograd.backward(kept[0], (), retain, timeout, given)
         if not retain:  # The inputs may be a whole copy of a model.
             kept.clear()

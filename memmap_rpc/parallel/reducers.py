@@ -80,7 +80,7 @@ def _mean(weights: Sequence[float], values: list[Any]) -> Any:
         return sum(value * weight for value, weight in zip(values, weights, strict=True)) / total
     if len(values) == 2 and weights[0] == weights[1] and _are_alike_floats(*values):
         # The same bits as below, in a third of the time.
-        return (values[0] + values[1]).mul_(_HALVES[values[0].dtype])
+        return (values[0] + values[1]).mul_(_HALVES[values[0].dtype]).contiguous()
     stacked = _stack(values)
     if not (stacked.is_floating_point() or stacked.is_complex()):
         stacked = stacked.double()
@@ -93,6 +93,7 @@ def _mean(weights: Sequence[float], values: list[Any]) -> Any:
 
 def _are_alike_floats(first: Any, second: Any) -> bool:
     is_plain = type(first) is type(second) is torch.Tensor and first.shape == second.shape
+    is_plain = is_plain and first.layout is second.layout is torch.strided
     return is_plain and first.dtype is second.dtype and first.dtype in _HALVES
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ def walk(nodes: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    return node.variable if type(node) is private.AccumulateGrad else None
 
 
 def leaves_of(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -31,6 +31,7 @@ from memmap_rpc._runtime import failures
 from memmap_rpc._runtime.autograd import contexts, graph
 from memmap_rpc._runtime.autograd.contexts import Context
 from memmap_rpc._runtime.autograd.graph import Edge
+from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 
 Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sends.
@@ -38,7 +39,6 @@ Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sen
 _ABOVE_GATES = 1 << 60  # The engine runs the node with the highest sequence number first.
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
 _ONE = torch.ones(())
-_engine: Any = torch.autograd.Variable._execution_engine
 
 
 class _Aborted(Exception):
@@ -209,7 +209,7 @@ class Pass:
         outer, graph.running.backward = graph.running.backward, self
         try:
             with torch.autograd.set_multithreading_enabled(False), _as_grads(context):
-                _engine.run_backward(
+                private.run_backward(
                     (*roots, *self._gates), seeds, self._retain, False, (), True, True
                 )
         except (_Aborted, MemmapRpcError):

@@ -1,0 +1,87 @@
+"""Torch's private names, but for those of its RPC, which `_torch_rpc/internals.py` finds alike.
+
+If a release of torch drops one, only the feature that calls it fails, with an error that names it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, NoReturn
+
+import torch
+import torch.utils.checkpoint
+
+from memmap_rpc.errors import UnsupportedError
+
+
+class Names:
+    """Looks names up, and remembers which are missing."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+
+    def find(self, path: str) -> Any:
+        """What `torch.<path>` is. If it is gone, this gives a class that raises when called."""
+        try:
+            return functools.reduce(getattr, path.split("."), torch)
+        except AttributeError:
+            self.problems.append(problem := f"torch.{path} is gone")
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            raise _unsupported([problem])
+
+        return type("Gone", (), {"__new__": refuse})
+
+    def check(self) -> None:
+        if self.problems:
+            raise _unsupported(self.problems)
+
+
+def _unsupported(problems: list[str]) -> UnsupportedError:
+    causes = "; ".join(dict.fromkeys(problems))
+    return UnsupportedError(f"memmap_rpc cannot work with torch {torch.__version__}: {causes}.")
+
+
+names = Names()
+
+is_alias_of = names.find("_C._is_alias_of")
+set_conj = names.find("_C._set_conj")
+set_neg = names.find("_C._set_neg")
+storage_use_count = names.find("_C._storage_Use_Count")
+state_of = names.find("_utils._get_obj_state")
+rebuild_subclass = names.find("_tensor._rebuild_from_type_v2")
+sparse_tensors_to_validate = names.find("_utils._sparse_tensors_to_validate")
+tree_map_only = names.find("utils._pytree.tree_map_only")
+
+NativeFuture = names.find("_C.Future")
+set_unwrap_func = names.find("_C.Future._set_unwrap_func")
+collect_all_owner = torch._C
+
+AccumulateGrad = names.find("_C._functions.AccumulateGrad")
+run_backward = names.find("autograd.Variable._execution_engine.run_backward")
+keeps_graph = names.find("_C._autograd._get_current_graph_task_keep_graph")
+
+ScriptFunction = names.find("_C.ScriptFunction")
+ScriptModule = names.find("jit._script.RecursiveScriptModule")
+find_script = names.find("jit._state._python_cu.find_function")
+
+process_groups = names.find("distributed.distributed_c10d._world")
+
+# These are used as attributes of an object, and are listed only to be checked.
+for _path in (
+    "Tensor._base",
+    "Tensor._values",
+    "Tensor._version",
+    "UntypedStorage._cdata",
+    "_C._collect_all",
+    "_C._FunctionBase._sequence_nr",
+    "_C._FunctionBase._set_sequence_nr",
+    "utils.checkpoint.CheckpointFunction._backward_cls",
+):
+    names.find(_path)
+
+
+def compiler_input_checks() -> Any:
+    """The module with the types that a compiled function accepts. Not every release has it."""
+    return importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
