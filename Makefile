@@ -5,15 +5,18 @@ VENV ?= .venv$(if $(TORCH),-$(notdir $(PYTHON))-$(TORCH))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c $(VENV)/constraints.txt
 
-.PHONY: demo test lint conformance soak sanitize peers results install-check
+ADOPTION_TESTS := $(addprefix tests/test_,adoption.py memory.py sharing_rule.py views.py)
+
+.PHONY: demo test lint conformance soak sanitize allocators peers results install-check
 
 demo: $(VENV)/installed
 	@$(BIN)/memmap-rpc bench
 	@echo
 	$(BIN)/python examples/inplace.py
 
+# Most tests wait for other processes, so three run at once even on two cores.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,6 +32,13 @@ soak: $(VENV)/installed
 
 sanitize: $(VENV)/installed
 	PYTHON=$(abspath $(BIN))/python tests/sanitize.sh $(ARGS)
+
+# Adoption maps over memory that came from malloc. Debian: libjemalloc2 and libtcmalloc-minimal4.
+allocators: $(VENV)/installed
+	for library in libjemalloc.so.2 libtcmalloc_minimal.so.4; do \
+	  export LD_PRELOAD=$$library; grep -q $$library /proc/self/maps && \
+	  $(BIN)/python -m pytest --numprocesses 2 $(ADOPTION_TESTS) || exit 1; \
+	done
 
 peers: $(VENV)/installed
 	$(INSTALL) -r benchmarks/requirements.txt

@@ -12,6 +12,7 @@ Usage: `make soak ARGS="--calls 10000 --kills 2"`.
 import argparse
 import collections
 import ctypes
+import dataclasses
 import logging
 import os
 import random
@@ -40,6 +41,7 @@ PATTERN = torch.arange(max(LENGTHS), dtype=torch.int32) * 7919
 held = collections.deque()  # (seed, tensor)
 holding = threading.Lock()
 wrong = []
+events = collections.Counter()  # Of tensors checked and of calls failed, since the last report.
 
 
 def make(seed, length, shared=False):
@@ -48,6 +50,7 @@ def make(seed, length, shared=False):
 
 
 def check(seed, tensor):
+    events["checked"] += 1
     if not torch.equal(tensor, make(seed, len(tensor))):
         wrong.append(f"the tensor of seed {seed} holds {tensor}")
 
@@ -116,7 +119,8 @@ def act(rng, rref_ids):
     return 1
 
 
-def worker(rank, orders, log, rref_ids):
+def worker(rank, orders, log, rref_ids, setup):
+    setup()
     taken = int(rref_ids)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     logging.disable()
@@ -140,13 +144,15 @@ def worker(rank, orders, log, rref_ids):
             except RuntimeError as error:
                 if "set timeout (1 ms)" in str(error):
                     calls += 1
-                elif f"call to worker{victim} failed" not in str(error):
+                elif f"call to worker{victim} failed" in str(error):
+                    events["failed"] += 1
+                else:
                     wrong.append(traceback.format_exc())
                     break
         with holding:
             for each in held:
                 check(*each)
-        orders.send((calls, wrong))
+        orders.send((calls, events.pop("checked", 0), events.pop("failed", 0), wrong))
         orders.recv()
         rpc.shutdown(graceful=False)
 
@@ -157,16 +163,24 @@ def receive(pipe):
     return pipe.recv()
 
 
-def soak(calls, kills, seed, direct=True, log=os.devnull):
-    """Returns the calls made and, for each round, the bytes of arenas."""
-    rng, completed, memory, workers = random.Random(seed), 0, [], {}
+@dataclasses.dataclass
+class Tally:
+    calls: int = 0
+    checked: int = 0  # Tensors.
+    failed: int = 0  # Calls to a worker that was killed.
+    memory: list = dataclasses.field(default_factory=list)  # The bytes of arenas, for each round.
+
+
+def soak(calls, kills, seed, direct=True, log=os.devnull, setup=int):
+    """Each worker first calls `setup`."""
+    rng, tally, workers = random.Random(seed), Tally(), {}
     rref_ids = memmap_rpc.zeros(WORKERS, dtype=torch.long)  # How many each rank has used.
     quota = -(-calls // kills // (WORKERS - 1))  # The victim's calls are not counted.
     with processes() as start, tempfile.TemporaryDirectory() as folder:
         for number in range(kills):
             for rank in set(range(WORKERS)) - set(workers):
                 ours, theirs = CONTEXT.Pipe()
-                workers[rank] = start(worker, rank, theirs, log, rref_ids[rank]), ours
+                workers[rank] = start(worker, rank, theirs, log, rref_ids[rank], setup), ours
                 theirs.close()
             victim = rng.randrange(1, WORKERS)
             for _, pipe in workers.values():
@@ -176,17 +190,19 @@ def soak(calls, kills, seed, direct=True, log=os.devnull):
             time.sleep(rng.uniform(0, quota * 1e-3))
             workers.pop(victim)[0].kill()
             for _, pipe in workers.values():
-                count, problems = receive(pipe)
+                count, checked, failed, problems = receive(pipe)
                 if problems:
                     raise AssertionError(f"In round {number}: {problems[0]}")
-                completed += count
+                tally.calls += count
+                tally.checked += checked
+                tally.failed += failed
             arenas = {}
             for process, _ in workers.values():
                 arenas.update(arena_files(process.pid))
-            memory.append(sum(arenas.values()))
+            tally.memory.append(sum(arenas.values()))
             for _, pipe in workers.values():
                 pipe.send("leave")
-    return completed, memory
+    return tally
 
 
 class Mallinfo(ctypes.Structure):
@@ -321,10 +337,11 @@ def main():
     given = parser.parse_args()
     CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.jobs", "memmap_rpc.rpc", "pytest"])
     start = time.monotonic()
-    calls, memory = soak(given.calls, given.kills, given.seed, not given.tensorpipe, given.log)
+    tally = soak(given.calls, given.kills, given.seed, not given.tensorpipe, given.log)
     seconds = time.monotonic() - start
-    print(f"{calls:,} calls and {given.kills} kills in {seconds:.0f} s: no wrong byte, no hang")
-    grew = grows("shared memory", memory)
+    print(f"{tally.calls:,} calls and {given.kills} kills in {seconds:.0f} s, with no hang")
+    print(f"{tally.checked:,} tensors were right, and {tally.failed:,} calls met a dead worker")
+    grew = grows("shared memory", tally.memory)
     heaps = memmap_rpc.spawn(calm, WORKERS, (given.calm, given.seed), timeout=60 + given.calm / 100)
     for rank, samples in enumerate(heaps):
         grew |= grows(f"worker {rank}'s own memory over {given.calm:,} calls in one group", samples)

@@ -1,15 +1,40 @@
+"""Short soaks, and proof that a soak notices a wrong tensor and a leak."""
+
 import pytest
+import soak
 from harness import MIB
-from soak import replacing, soak
+
+from memmap_rpc._memory import arena, libc
+
+SHARED_LIMIT = 40 * MIB
 
 
 @pytest.mark.parametrize(("direct", "calls"), [(True, 6000), (False, 1500)])
 def test_short_soak(direct, calls):
-    completed, memory = soak(calls, kills=3, seed=1, direct=direct)
-    assert completed >= calls
-    assert all(shared < 200 * MIB for shared in memory)
+    tally = soak.soak(calls, kills=3, seed=1, direct=direct)
+    assert tally.checked > calls / 2 and tally.failed >= 3  # Calls did run into each dead worker.
+    assert max(tally.memory) < SHARED_LIMIT
 
 
 def test_short_soak_with_replacements_in_one_group():
-    _, samples = replacing(6000, kills=5, seed=1)
-    assert all(shared < 200 * MIB and files < 300 for shared, _, files in samples)
+    calls, samples = soak.replacing(6000, kills=5, seed=1)
+    assert calls >= 6000 and all(
+        shared < SHARED_LIMIT and files < 300 for shared, _, files in samples
+    )
+
+
+def recycle_held_blocks():
+    libc.try_write_lock = lambda *_: True
+
+
+def never_recycle():
+    arena.Arena.recycle = lambda *_, **__: False
+
+
+def test_soak_notices_a_block_that_is_reused_too_soon():
+    with pytest.raises(AssertionError, match="the tensor of seed|stale"):
+        soak.soak(6000, kills=1, seed=1, setup=recycle_held_blocks)
+
+
+def test_soak_notices_a_leak():
+    assert max(soak.soak(6000, kills=3, seed=1, setup=never_recycle).memory) > SHARED_LIMIT

@@ -20,6 +20,8 @@ jobs:
       # As root, so that the tests across hosts can make network namespaces.
       - run: sudo env "PATH=$PATH" .ci/run
       - run: sudo env "PATH=$PATH" make install-check
+      - run: sudo apt-get update && sudo apt-get install -y libjemalloc2 libtcmalloc-minimal4
+      - run: sudo env "PATH=$PATH" make allocators
 
   versions:
     runs-on: ubuntu-latest

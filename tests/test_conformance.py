@@ -1,0 +1,26 @@
+"""A slice of PyTorch's own RPC tests. `make conformance` runs them all."""
+
+from pathlib import Path
+
+from harness import python
+
+SLICE = [
+    "RpcTest.test_py_tensors_in_container",
+    "RpcTest.test_nested_rref",
+    "RpcTest.test_remote_throw",
+    "RpcTest.test_rref_proxy_class",
+    "RpcTest.test_async_function_chained",
+    "RpcTest.test_callback_chain",
+    "DistAutogradTest.test_backward_rref",
+    "DistOptimizerTest.test_dist_optim_exception",
+]
+SETTINGS = ["default", "all-copies", "replaced"]
+
+
+def test_slice_passes_under_both_sharing_modes_and_on_our_own_rpc():
+    script, pattern = Path(__file__).with_name("conformance.py"), f"^({'|'.join(SLICE)})$"
+    lines = python(script, "-k", pattern, "--jobs", 2, "--settings", *SETTINGS).splitlines()
+    counts = [line.partition(" in ")[0] for line in lines]
+    assert counts == [
+        f"{s}: {len(SLICE)} passed, 0 failed, 0 skipped" for s in ("stock", *SETTINGS)
+    ]
