@@ -8,16 +8,20 @@ from harness import python, torchrun
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = {
+BLOCKS = {
     f"{page.stem}_{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "import " in code
 }
+# A block whose first line names a file is a module, which the programs may import.
+MODULES = {m[1]: code for code in BLOCKS.values() if (m := re.match(r"# (\w+\.py)\n", code))}
+PROGRAMS = {n: code for n, code in BLOCKS.items() if "import " in code and code not in MODULES.values()}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_prints_what_its_comment_says(name, tmp_path):
+    for file, code in MODULES.items():
+        (tmp_path / file).write_text(code)
     (script := tmp_path / "program.py").write_text(code := PROGRAMS[name])
     [expected] = re.findall(r"print\(.*\)  # (.*)", code)
     assert (torchrun if "# under torchrun" in code else python)(script) == f"{expected}\n"
