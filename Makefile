@@ -44,7 +44,7 @@ peers: $(VENV)/installed
 	$(INSTALL) -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
-# Measures all that docs/performance.md quotes. Run it on a quiet machine with 20 GB of free memory.
+# Measures all that docs/performance.md quotes. Run it on a quiet machine with 12 GB of free memory.
 RESULTS := benchmarks/results
 BENCH := $(BIN)/memmap-rpc bench --seconds 1
 results: $(VENV)/installed
@@ -53,7 +53,7 @@ results: $(VENV)/installed
 	$(BENCH) train parallel replay weights collectives ddp --json $(RESULTS)/layers.json
 	$(BENCH) collectives --world_size 4 --json $(RESULTS)/four-ranks.json
 	$(BENCH) inplace --world_size 4 --json $(RESULTS)/readers.json
-	$(BENCH) inplace replay --sizes 400MB,4GB --capacity 10000000 --json $(RESULTS)/tenfold.json
+	$(BENCH) inplace --sizes 2GB --json $(RESULTS)/large.json
 	$(BIN)/python benchmarks/load.py > $(RESULTS)/load.txt
 	PYTHONPATH=tests $(BIN)/python benchmarks/hosts.py $(RESULTS)/hosts.json
 	$(MAKE) peers ARGS="--json $(RESULTS)/peers.json"

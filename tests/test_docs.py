@@ -15,7 +15,9 @@ BLOCKS = {
 }
 # A block whose first line names a file is a module, which the programs may import.
 MODULES = {m[1]: code for code in BLOCKS.values() if (m := re.match(r"# (\w+\.py)\n", code))}
-PROGRAMS = {n: code for n, code in BLOCKS.items() if "import " in code and code not in MODULES.values()}
+PROGRAMS = {
+    n: code for n, code in BLOCKS.items() if "import " in code and code not in MODULES.values()
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
