@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from memmap_rpc.errors import MemmapRpcError
 # start with the default options, but the second does so under `enable`, which chooses uv.
 _GROUPS = {"default": (STOCK, NAMED, HANDLES), "uv": (STOCK, NAMED, HANDLES, DIRECT, OWN, ALONE)}
 _WITHOUT_TORCH_RPC = {"": (OWN, ALONE)}
+_FILES_LINGER_SECONDS = 2.2  # A connection keeps a file mapped for two sweeps.
 _WEIGHED_FROM = 16 << 20  # Below this, a process's own noise hides what a tensor takes.
 _MEETING_SECONDS = 300
 
@@ -150,6 +152,8 @@ def _measure(work: Work, scene: Scene, transports: str) -> Row:
     weight = max(0, sum(_everywhere(scene, _weigh, False)) - before) if weighed else None
     del step
     _everywhere(scene, _clear, scene.folder)
+    if weighed and work.case == "inplace" and scene.contender not in (STOCK, NAMED):
+        time.sleep(_FILES_LINGER_SECONDS)  # Or the next row would start with this one's tensor.
     detail = "" if scene.contender in (DIRECT, OWN, ALONE) else transports
     return Row(work.case, work.name, work.size, scene.contender, *times, weight, detail)
 
