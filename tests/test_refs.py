@@ -181,6 +181,22 @@ def test_refs_are_forwarded_dropped_timed_out_and_killed_in_random_order(seed):
         eventually(lambda: not any(call(peer, table_size) for peer in running))
 
 
+def drop_one_and_give_another(to):
+    time.sleep(0.1)  # The owner stops spinning.
+    drop("dropped")
+    give("given", to, 0)
+
+
+def test_value_is_freed_though_the_next_message_to_its_owner_does_not_wake_it():
+    with runtime("driver") as driver, workers(driver) as start:
+        owner, holder, receiver = (start(name)[1] for name in ("owner", "holder", "receiver"))
+        for label in ("dropped", "given"):
+            call(holder, create, label, (owner.address, "owner"), 0)
+        call(holder, drop_one_and_give_another, (receiver.address, "receiver"))
+        # Sooner than the idle connection closes, which would wake the owner too.
+        eventually(lambda: call(owner, labels_alive) == {"given"}, seconds=8)
+
+
 def die_after_telling_the_owner(label, to):
     lending.lend([held[label]], peer_at(to), time.monotonic() + DEADLINE)
     die()

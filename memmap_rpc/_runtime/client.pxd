@@ -51,7 +51,7 @@ cdef class Client:
     cpdef Call start(self, Message message, items, double deadline, callback=*)
     cdef request(self, Message message, items, double deadline, Call after)
     cdef Call new_call(self, Message message, double deadline)
-    cdef Channel send(self, Message message, items, double deadline, Call call)
+    cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet)
     cdef wait(self, Call call)
     cdef lead(self, Call call, bint spins)
     cpdef drain(self)

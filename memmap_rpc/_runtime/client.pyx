@@ -224,8 +224,8 @@ cdef class Client:
     # Sending.
 
     cpdef post(self, Message message, items, double deadline, bint is_quiet=False):
-        """Send a request that has no reply."""
-        connection = self.send(message, items, deadline, None)
+        """Send a request that has no reply. A quiet one may stay unread until the next request."""
+        connection = self.send(message, items, deadline, None, is_quiet)
         self.quiet_posts += is_quiet
         if not is_quiet or self.quiet_posts % MAX_QUIET == 0:
             connection.wake()
@@ -235,7 +235,7 @@ cdef class Client:
         cdef Call call = self.new_call(message, deadline)
         call.callback = callback
         try:
-            self.send(message, items, deadline, call).wake()
+            self.send(message, items, deadline, call, False).wake()
         except (PeerError, TimeoutError):
             if callback is None or not call.done:  # Or it failed while it waited to be sent.
                 raise
@@ -251,7 +251,7 @@ cdef class Client:
         `after` is a call that must end before this one can. Until it has, the callee is left alone.
         """
         cdef Call call = self.new_call(message, deadline)
-        connection = self.send(message, items, deadline, call)
+        connection = self.send(message, items, deadline, call, False)
         if after is not None and not after.done:
             full_fence()
             self.drain()
@@ -273,14 +273,14 @@ cdef class Client:
         call.is_service = message.kind == SERVICE
         return call
 
-    cdef Channel send(self, Message message, items, double deadline, Call call):
+    cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet):
         cdef list drops = None
         self.senders += 1
         try:
             while self.connection is None:
                 self._connect(deadline)
             connection, self.is_used = self.connection, True
-            if self.dropped:
+            if self.dropped and not is_quiet:  # Or their values would stay until it is read.
                 drops = self.dropped[:10_000]
                 del self.dropped[:10_000]
             if items or drops:
