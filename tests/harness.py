@@ -17,6 +17,7 @@ import warnings
 from multiprocessing import connection
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -271,6 +272,18 @@ def kill(rank):
     pid = via_sync(rank, os.getpid)
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+
+
+def suspend(pid):
+    """`kill` returns before the signal takes effect, and each thread stops on its own."""
+    os.kill(pid, signal.SIGSTOP)
+
+    def has_stopped():
+        with contextlib.suppress(psutil.NoSuchProcess):  # A thread may end first.
+            threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
+            return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+
+    eventually(has_stopped)
 
 
 def arena_files(pid="self"):

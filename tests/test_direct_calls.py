@@ -20,6 +20,7 @@ from harness import (
     identity,
     kept,
     rpc,
+    suspend,
     via_async,
     via_remote,
     via_sync,
@@ -235,7 +236,7 @@ def test_slow_calls_hold_up_no_other():
 @fragile_world(routes=ON_THE_RUNTIME)
 def test_rpc_async_does_not_block_on_a_stopped_callee():
     pid = via_async(1, os.getpid)
-    os.kill(pid, signal.SIGSTOP)
+    suspend(pid)
     futures = [rpc.rpc_async(1, len, (bytes(50_000),)) for _ in range(200)]
     os.kill(pid, signal.SIGCONT)
     assert torch.futures.wait_all(futures) == [50_000] * 200

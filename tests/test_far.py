@@ -23,6 +23,7 @@ from harness import (
     kept,
     processes,
     rpc,
+    suspend,
     via_sync,
 )
 from test_membership import Puppet, all_do, join, shutdown
@@ -193,7 +194,7 @@ def test_replacement_does_not_wait_for_a_predecessor_that_the_group_has_given_up
     first, second, far = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
     first.do(via_sync, FAR, int)
     for child in psutil.Process(far.process.pid).children():
-        child.suspend()
+        suspend(child.pid)
     with pytest.raises(BrokenError):
         first.do(via_sync, FAR, int)
     (moved := cluster.puppet(NEAR, MEMMAP_RPC_HEARTBEAT_TIMEOUT="1000")).do(join, URL, FAR)

@@ -34,6 +34,7 @@ from harness import (
     live,
     live_bytes,
     rpc,
+    suspend,
     total,
     via_async,
     via_remote,
@@ -136,7 +137,7 @@ def reply_while_the_caller_is_stopped(caller):
 
     in_forked_child(wake_caller)
     result = large(4), memmap_rpc.zeros(3).add_(5)
-    os.kill(caller, signal.SIGSTOP)
+    suspend(caller)
     threading.Timer(0.5, die).start()
     return result
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from harness import (
     kept,
     processes,
     rpc,
+    suspend,
     via_sync,
 )
 from test_refs import Value, labels_alive
@@ -228,7 +228,7 @@ def test_graceful_shutdown_ends_though_a_worker_dies_during_it(start, url, victi
 
 def test_shutdown_with_a_timeout_names_a_stopped_worker_and_leaves(start, url):
     first, second = new_group(start, url, 2)
-    os.kill(second.process.pid, signal.SIGSTOP)
+    suspend(second.process.pid)
     with pytest.raises(MemmapRpcError, match="gave up waiting for worker1"):
         first.do(shutdown, timeout=0.2)
     with pytest.raises(MemmapRpcError, match="not been initialized"):

@@ -23,6 +23,7 @@ from harness import (
     live,
     processes,
     succeed,
+    suspend,
 )
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
 from torch.distributed import rpc
@@ -157,8 +158,7 @@ def test_calls_are_answered_after_threads_could_not_be_started(peer):
 def test_calls_to_a_stopped_peer_queue_only_up_to_a_bound(worker):
     (process, peer), data, futures = worker, bytes(100_000), []
     call(peer, int)
-    os.kill(process.pid, signal.SIGSTOP)
-    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    suspend(process.pid)
     for _ in range(167):  # As many as fit in 16 MiB.
         futures.append(submit(peer, len, data))
     for way in WAYS:
@@ -172,8 +172,7 @@ def test_calls_to_a_stopped_peer_queue_only_up_to_a_bound(worker):
 def test_call_that_had_to_wait_for_room_still_times_out(worker):
     process, peer = worker
     call(peer, int)
-    os.kill(process.pid, signal.SIGSTOP)
-    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    suspend(process.pid)
     for _ in range(167):
         submit(peer, len, bytes(100_000), timeout=0.2)  # The timer runs during the next send.
     threading.Timer(0.4, os.kill, (process.pid, signal.SIGCONT)).start()
@@ -186,8 +185,7 @@ def test_call_that_had_to_wait_for_room_still_times_out(worker):
 def test_call_that_fails_while_it_waits_for_room_fails_once(worker):
     process, peer = worker
     call(peer, int)
-    os.kill(process.pid, signal.SIGSTOP)
-    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    suspend(process.pid)
     for _ in range(167):
         submit(peer, len, bytes(100_000))
     threading.Timer(0.1, process.kill).start()
@@ -262,8 +260,7 @@ def shrink_backlog():
 def test_full_listen_backlog_does_not_make_a_live_peer_dead(caller, worker):
     process, peer = worker
     call(peer, shrink_backlog)
-    os.kill(process.pid, signal.SIGSTOP)
-    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    suspend(process.pid)
     with contextlib.ExitStack() as stack, runtime("late") as late:
         with pytest.raises(BlockingIOError):
             for _ in range(10):
