@@ -20,6 +20,15 @@ A trial compilation said: """
 
 class Build(build_ext):
     def build_extensions(self):
+        self.check_compiler()  # First, because Cython takes half a minute.
+        directives = {"language_level": 3, "auto_pickle": False}
+        for extension in self.extensions:
+            [in_c] = cythonize(extension, build_dir="build", compiler_directives=directives)
+            vars(extension).update(vars(in_c))
+        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        super().build_extensions()
+
+    def check_compiler(self):
         with tempfile.TemporaryDirectory() as folder:
             trial = Path(folder, "trial.c")
             trial.write_text("#include <Python.h>\n#include <stdatomic.h>\n")
@@ -27,8 +36,6 @@ class Build(build_ext):
                 self.compiler.compile([str(trial)], folder, None, [sysconfig.get_path("include")])
             except (CCompilerError, ExecError, OSError) as error:
                 raise PlatformError(f"{NO_COMPILER}{error}") from None
-        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
-        super().build_extensions()
 
 
 if sys.platform != "linux" or sys.maxsize < 2**32:
@@ -40,9 +47,8 @@ if sys.platform != "linux" or sys.maxsize < 2**32:
 flags = ["-O2"] if "-fsanitize" in os.environ.get("CFLAGS", "") else ["-O2", "-g0"]
 setup(
     cmdclass={"build_ext": Build},
-    ext_modules=cythonize(
-        [Extension("*", ["memmap_rpc/**/*.pyx"], extra_compile_args=flags)],
-        build_dir="build",
-        compiler_directives={"language_level": 3, "auto_pickle": False},
-    ),
+    ext_modules=[
+        Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=flags)
+        for path in sorted(Path("memmap_rpc").rglob("*.pyx"))
+    ],
 )

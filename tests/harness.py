@@ -30,6 +30,8 @@ from memmap_rpc._launch import rendezvous_file
 from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc._torch_rpc.jobs import join_locally
 
+gc.freeze()  # Or each collection in a forked worker would visit, and so copy, all of torch.
+
 DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MIB = 1 << 20
