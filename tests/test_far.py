@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import os
 import pickle
+import socket
 import subprocess
 import time
 
@@ -115,13 +116,13 @@ def knock(address):
     """What a stranger is told who skips the handshake, or fails it, and then sends a call."""
     call = b"M\x02" + bytes(14 + 24) + pickle.dumps(Bomb())
     hello = b"H\x02" + bytes(16) + address.encode() + b" stranger stranger"
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.set(zmq.RCVTIMEO, 1000 * DEADLINE)
-        socket.set(zmq.ROUTING_ID, b"-" * 17)
-        socket.connect(address.split("|")[2])
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.set(zmq.RCVTIMEO, 1000 * DEADLINE)
+        dealer.set(zmq.ROUTING_ID, b"-" * 17)
+        dealer.connect(address.split("|")[2])
         for message in (call, b"", hello, b"P" + bytes(32), call, hello, call, call):
-            socket.send(message)
-        answers = (answer for answer in iter(socket.recv, None) if answer)
+            dealer.send(message)
+        answers = (answer for answer in iter(dealer.recv, None) if answer)
         return [next(answers)[:1] for _ in range(4)]
 
 
@@ -200,6 +201,21 @@ def test_replacement_does_not_wait_for_a_predecessor_that_the_group_has_given_up
     (moved := cluster.puppet(NEAR, MEMMAP_RPC_HEARTBEAT_TIMEOUT="1000")).do(join, URL, FAR)
     assert second.do(via_sync, FAR, abs, -1) == 1
     all_do([first, second, moved], shutdown)
+
+
+def give_up_connections():
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        endpoint = f"tcp://127.0.0.1:{closed_port.getsockname()[1]}"
+        for _ in range(300):  # Each is closed while ZeroMQ is about to report its failure.
+            state.group.runtime._gateway.connect(endpoint, "nobody", b"").close()
+
+
+def test_worker_still_talks_after_it_has_closed_failing_connections(cluster):
+    first, _, far = puppets = cluster.group()
+    first.do(give_up_connections)
+    assert first.do(via_sync, FAR, abs, -1) == far.do(via_sync, 0, abs, -1) == 1
+    all_do(puppets, shutdown)
 
 
 def pass_on_and_exit():

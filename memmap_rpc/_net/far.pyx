@@ -141,6 +141,8 @@ cdef class Socket:
         """What has been sent may take up to `linger` seconds more to leave."""
         if not self.is_closed:
             self.is_closed = True
+            # ZeroMQ's one thread would block for good on an event whose reader has been closed.
+            self.socket.monitor(None, 0)
             self.pool.forget(self.key)
             self.socket.close(int(1000 * linger))
 

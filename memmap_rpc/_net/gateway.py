@@ -89,7 +89,7 @@ class Gateway:
             connection.hang_up()
 
         def close() -> None:
-            for each in (dealer, monitor):
+            for each in (dealer, monitor):  # In this order, so that every event has a reader.
                 each.close()
                 self._sockets.discard(each)
 
