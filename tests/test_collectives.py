@@ -358,6 +358,18 @@ def test_staging_is_bounded_and_shared_tensors_skip_it(rank):
 
 
 @group()
+def test_owner_may_change_a_shared_tensor_as_soon_as_its_call_returns(rank):
+    tensor = memmap_rpc.zeros(4 * MIB)
+    for value in range(1, 11):
+        if rank == 0:
+            dist.broadcast(tensor.fill_(value), 0)
+            tensor[-1] = -1  # The other rank reads this element last.
+        else:
+            dist.broadcast(tensor, 0)
+            assert (tensor == value).all()
+
+
+@group()
 def test_tensors_of_many_arenas_and_of_files_are_lent(rank, tmp_path):
     with_file = memmap_rpc.zeros(2 * MIB, path=tmp_path / str(rank))
     for number in range(80):

@@ -149,6 +149,27 @@ def test_worker_without_the_key_is_refused_before_anything_is_unpickled(cluster)
     assert {len(route) for route in puppets[0].do(routes)} == {17}
 
 
+def call_an_impostor():
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as impostor:
+        impostor.set(zmq.RCVTIMEO, 1000 * DEADLINE)
+        impostor.set(zmq.LINGER, 0)
+        impostor.bind("tcp://127.0.0.1:*")
+        address = f"impostor|elsewhere|{impostor.get_string(zmq.LAST_ENDPOINT)}"
+        peer = state.group.runtime.peer(address, "impostor")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            call = thread.submit(lambda: peer.serve(int, (), 10).wait())
+            route, _ = impostor.recv_multipart()
+            for answer in (b"C" + bytes(16 + 32), b"W"):
+                impostor.send_multipart([route, answer])
+            with pytest.raises(PeerError, match="same MEMMAP_RPC_KEY"):
+                call.result(DEADLINE)
+        assert not impostor.poll(100)  # It has got neither a signature nor the call.
+
+
+def test_callee_without_the_key_is_told_nothing(cluster):
+    cluster.group()[0].do(call_an_impostor)
+
+
 def entangle():
     via_sync(FAR, keep, rpc.remote(NEAR, Value, ("held by the victim",)))
     kept["owned"] = rpc.remote(FAR, Value)
