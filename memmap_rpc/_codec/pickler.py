@@ -188,7 +188,7 @@ class _CodePickler(_Pickler, cloudpickle.Pickler):
 
 def _load_scope(payload: bytes) -> Any:
     value = pickle.loads(payload)
-    unchecked = private.sparse_tensors_to_validate  # Only torch.load ever empties this.
+    unchecked = private.sparse_tensors_to_validate()  # Only torch.load ever empties this.
     unchecked[:] = [tensor for tensor in unchecked if tensor is not value]
     return value
 

@@ -51,8 +51,14 @@ set_neg = names.find("_C._set_neg")
 storage_use_count = names.find("_C._storage_Use_Count")
 state_of = names.find("_utils._get_obj_state")
 rebuild_subclass = names.find("_tensor._rebuild_from_type_v2")
-sparse_tensors_to_validate = names.find("_utils._sparse_tensors_to_validate")
 tree_map_only = names.find("utils._pytree.tree_map_only")
+
+# Newer releases keep one such list for each thread.
+if hasattr(torch._utils, "_get_sparse_tensors_to_validate"):
+    sparse_tensors_to_validate = names.find("_utils._get_sparse_tensors_to_validate")
+else:
+    _only_list = names.find("_utils._sparse_tensors_to_validate")
+    sparse_tensors_to_validate = lambda: _only_list  # noqa: E731
 
 NativeFuture = names.find("_C.Future")
 set_unwrap_func = names.find("_C.Future._set_unwrap_func")
