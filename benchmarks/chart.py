@@ -20,6 +20,7 @@ BARS = [
     ("Empty rpc_sync", "rpc", "call", "rpc_sync", 0, DIRECT),
     ("Empty remote().to_here()", "rpc", "call", "remote", 0, DIRECT),
     ("Training step, memmap_rpc.rpc", "layers", "train", "step", 8192, "memmap_rpc.rpc"),
+    ("Training step, enable()", "layers", "train", "step", 8192, DIRECT),
     ("parallelize, mean of 64 MiB", "layers", "parallel", "mean", 64 * MIB, DIRECT),
     ("all_reduce of 4 KiB", "layers", "collectives", "all_reduce", 4096, "memmap"),
     ("all_reduce of 64 MiB", "layers", "collectives", "all_reduce", 64 * MIB, "memmap"),

@@ -11,7 +11,11 @@ pytest.register_assert_rewrite("harness")
 torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
 
 # What the oldest and the newest torch make every worker say once. All else on stderr is a failure.
-EXPECTED = ("This release of torch cannot move a storage", "torch.distributed.rpc is deprecated")
+EXPECTED = (
+    "This release of torch cannot move a storage",
+    "torch.distributed.rpc is deprecated",
+    "Guards may run slower on Python 3.13.0",
+)
 os.environ["PYTHONWARNINGS"] = ",".join(f"ignore:{start}" for start in EXPECTED)
 
 

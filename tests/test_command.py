@@ -139,11 +139,29 @@ def test_bad_value_gets_one_line_and_exit_code_2(argv, named, capsys):
     assert named in line
 
 
-@pytest.mark.parametrize("text", ["sises = 4K", "sizes =", "sizes = 4K\nsizes = 8K", "= 3"])
-def test_bad_config_line_is_refused(text, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("sises = 4K", "line 1: 'sises' is not an option"),
+        ('{\n"sizes": "4K"\n}', "name = value"),
+        ("sizes = 4K".encode("utf-16-le").decode(), "in UTF-8"),
+        ("sizes =", "line 1: sizes has no value"),
+        ("sizes", "line 1: sizes has no value"),
+        ("sizes = 4K\nsizes = 8K", "line 2: sizes is set twice"),
+        ("= 3", "name = value"),
+    ],
+)
+def test_bad_config_line_is_refused(text, named, tmp_path, capsys):
     (tmp_path / "b.cfg").write_text(text)
     assert main(["bench", "--config", str(tmp_path / "b.cfg")]) == 2
-    assert len(capsys.readouterr().err.splitlines()) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "b.cfg" in line and named in line and line.isprintable()
+
+
+def test_config_in_the_home_folder_with_an_editors_quotes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "b.cfg").write_text("tensortype = \u201ctensor\u201d", "utf-8")
+    assert bench.parse(["--config=~/b.cfg"])[0].tensortype == "tensor"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])

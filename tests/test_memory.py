@@ -230,5 +230,4 @@ def test_pool_counts_rightly_when_making_room_meets_a_block_that_was_too_large()
     region = pool.zeros(1000 << 10)
     assert pool.committed == 1000 << 10 and not any(region.view())
     del region
-    pool.trim()
-    assert pool.committed == 0
+    eventually(lambda: pool.trim() or pool.committed == 0)  # The timer may be what releases it.

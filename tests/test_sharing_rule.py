@@ -391,8 +391,9 @@ def test_tensor_made_from_an_array_over_shared_memory_is_shared(tmp_path):
 @world()
 def test_array_over_shared_memory_is_copied_with_a_warning():
     for tensor in (memmap_rpc.zeros(4), torch.zeros(4).share_memory_()):
-        with pytest.warns(SharingWarning, match="NumPy array over shared memory"):
-            via_sync(1, add_one, tensor.numpy()[1:])
+        for kind in (np.ndarray, np.recarray, np.ma.MaskedArray):
+            with pytest.warns(SharingWarning, match="NumPy array over shared memory"):
+                via_sync(1, add_one, tensor.numpy()[1:].view(kind))
         via_sync(1, add_one, by_value(tensor.numpy()))
         assert not tensor.any()
     via_sync(1, add_one, torch.zeros(4).numpy())

@@ -22,12 +22,13 @@ class UsageError(Exception):
 
 class Parser(configargparse.ArgumentParser):
     def __init__(self, command: str, description: str, **options: Any) -> None:
+        self._config_file = _ConfigFile()
         super().__init__(
             prog=f"memmap-rpc {command}",
             description=description,
             allow_abbrev=False,
             add_config_file_help=False,
-            config_file_parser_class=_ConfigFile,
+            config_file_parser_class=self._config_file,
             config_file_open_func=_open_text,
             **options,
         )
@@ -36,6 +37,7 @@ class Parser(configargparse.ArgumentParser):
         """Add --name, also spelled with dashes, and its MEMMAP_RPC_* variable."""
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         self.add_argument(*spellings, env_var=f"MEMMAP_RPC_{name.upper()}", **settings)
+        self._config_file.needs_value[name] = "const" not in settings
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(" ".join(message.split()))
@@ -73,8 +75,11 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
 
 
 class _ConfigFile(configargparse.DefaultConfigFileParser):
+    def __init__(self) -> None:
+        self.needs_value = {"config": True}  # By the name of each option.
+
     def parse(self, stream: TextIO) -> dict[str, str]:
-        """Line by line, so that an option that is set twice is noticed."""
+        """Line by line, so that an error can name its line."""
         settings: dict[str, str] = {}
         for line_number, line in enumerate(stream, 1):
             where = f"{stream.name}, line {line_number}"
@@ -84,7 +89,14 @@ class _ConfigFile(configargparse.DefaultConfigFileParser):
                 raise UsageError(f"{where}: {line.strip()!r} is not name = value") from None
             for key, given in found.items():
                 name = key.lower().lstrip("-").replace("-", "_")
+                if name not in self.needs_value:
+                    raise UsageError(
+                        f"{where}: {key!r} is not an option. Write lines of name = value in "
+                        f"UTF-8, with names from {', '.join(self.needs_value)}."
+                    )
                 value = ",".join(map(str, given)) if isinstance(given, list) else given
+                is_bare = line.strip() == key and self.needs_value[name]
+                value = "" if is_bare else value.strip(_QUOTES)
                 if not value or settings.setdefault(name, value) != value:
                     problem = "is set twice" if value else "has no value"
                     raise UsageError(f"{where}: {name} {problem}")

@@ -111,7 +111,7 @@ class _Pickler(pickle.Pickler):
             return memory.region_of, (_entry_for(obj),)
         if kind is ByValue:
             return self._in_new_scope(obj.value)
-        is_writable = kind is np.ndarray and self.scope is None and obj.flags.writeable
+        is_writable = isinstance(obj, np.ndarray) and self.scope is None and obj.flags.writeable
         if is_writable and memory.is_over_shared(obj):
             warnings.warn(_ARRAY_IS_COPIED, SharingWarning, stacklevel=1)
         return NotImplemented
