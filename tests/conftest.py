@@ -16,6 +16,8 @@ EXPECTED = (
     "torch.distributed.rpc is deprecated",
     "Guards may run slower on Python 3.13.0",
 )
+if torch.__version__ < "2.13":  # It says this even of a tensor whose checks are explicit.
+    EXPECTED += ("Sparse invariant checks are implicitly disabled",)
 os.environ["PYTHONWARNINGS"] = ",".join(f"ignore:{start}" for start in EXPECTED)
 
 

@@ -7,6 +7,7 @@ import gc
 import inspect
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -111,8 +112,15 @@ def _signature(fixtures):
     return inspect.Signature([inspect.Parameter(name, keyword) for name in fixtures])
 
 
-def _in_world(rank, test, arguments, settings, is_own):
+def raise_warnings():
+    """Make errors of all warnings but those that conftest.py expects."""
     warnings.simplefilter("error")
+    for start in re.findall("ignore:([^,]+)", os.environ.get("PYTHONWARNINGS", "")):
+        warnings.filterwarnings("ignore", start)
+
+
+def _in_world(rank, test, arguments, settings, is_own):
+    raise_warnings()
     memmap_rpc.enable(**settings)
     if is_own:
         rpc.use_own()
@@ -331,7 +339,7 @@ def group(size=2, *, survivors=None):
 
 
 def _in_group(test, arguments, rank, size, meeting):
-    warnings.simplefilter("error")
+    raise_warnings()
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(f"/proc/self/fd/{meeting}", size)
@@ -345,9 +353,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def python(*args, **options):
+def python(*args, timeout=DEADLINE, **options):
     command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

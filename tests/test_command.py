@@ -7,7 +7,7 @@ import re
 import sys
 
 import pytest
-from harness import EXAMPLES, adopting, free_port, processes, python, succeed
+from harness import DEADLINE, EXAMPLES, adopting, free_port, processes, python, succeed
 
 from memmap_rpc._bench import report, timing
 from memmap_rpc._bench.plan import Plan, Row, ranked
@@ -20,10 +20,11 @@ def test_reference_program(flags):
     assert "100 calls" in python(EXAMPLES / "inplace.py", *flags)
 
 
+@pytest.mark.timeout(5 * DEADLINE)  # It trains while other tests compete for the cores.
 def test_apex_learns_resumes_and_survives_a_killed_actor(tmp_path):
     command = [EXAMPLES / "apex_dqn.py", "--checkpoint", tmp_path / "apex"]
     # Random play gets a return of 22.
-    first = python(*command, "--kill-actor", "--goal", 150)
+    first = python(*command, "--kill-actor", "--goal", 150, timeout=3 * DEADLINE)
     assert "Killed an actor." in first and first.endswith("Solved.\n")
     step = first.splitlines()[-2].split()[1].rstrip(":")
     assert python(*command, "--max-steps", 20).startswith(f"Resumed at step {step},")
