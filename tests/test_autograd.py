@@ -33,6 +33,7 @@ from torch.utils.checkpoint import checkpoint
 
 import memmap_rpc
 from memmap_rpc._runtime.autograd import contexts
+from memmap_rpc._util import private
 from memmap_rpc.errors import BrokenError, MemmapRpcError
 
 OWN = {"routes": ["own"]}
@@ -144,7 +145,7 @@ def test_modules_sparse_tensors_and_large_activations_carry_gradients_on_the_fas
     expected = [x.grad, *(weight.grad for weight in alone.parameters())]
     torch.testing.assert_close([found[leaf] for leaf in (x, *model.parameters())], expected)
     assert found[sparse].to_dense().tolist() == [[1, 0], [0, 1]]
-    assert not torch._utils._sparse_tensors_to_validate
+    assert not private.sparse_tensors_to_validate()
     assert memmap_rpc.stats().tensorpipe_calls == 0 and not memmap_rpc.stats().fallbacks
 
 

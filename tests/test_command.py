@@ -60,7 +60,7 @@ def test_bench_measures_every_contender_and_writes_each_format(tmp_path, capfd):
 def test_bare_bench_is_a_short_table_that_starts_with_the_reference_program(capfd):
     assert main(["bench"]) == 0
     lines = capfd.readouterr().out.splitlines()
-    rows = [line for line in lines if re.search(r"[\d,.]+x", line) and " us" in line]
+    rows = [line for line in lines if re.search(r"\d [mu]?s .*\dx", line)]
     assert len(lines) < 15 and "Reference program" in rows[0] and "Empty rpc_sync" in rows[-1]
 
 
