@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 from multiprocessing import connection
+from pathlib import Path
 
 import torch
 from exceptions import NOT_FOR_DIRECT_CALLS, reason_not_to_replace
@@ -28,6 +29,7 @@ from torch.testing._internal.distributed.rpc.tensorpipe_rpc_agent_test_fixture i
 
 import memmap_rpc._torch_rpc.jobs
 from memmap_rpc._launch import substitutes
+from memmap_rpc._util import deadlines
 
 SETTINGS = {
     "default": {},
@@ -97,6 +99,10 @@ def run_rank(test, rank, folder, pipe, settings):
         memmap_rpc.enable(**settings)
     suite, name = test.split(".")
     SUITES[suite]._run(rank, name, f"{folder}/store", pipe)
+    if name == "test_dynamic_and_static_init_rpc_together":
+        # Its last rank must be refused by a group whose members would otherwise exit at once.
+        Path(folder, f"rank{rank}").touch()
+        deadlines.poll_until(Path(folder, "rank3").exists, deadlines.after(SECONDS_PER_TEST))
 
 
 def run_test(test, settings):
