@@ -1,7 +1,9 @@
 """No value is freed while a worker holds a ref to it, and none outlives its last holder."""
 
 import contextlib
+import os
 import random
+import signal
 import time
 import weakref
 
@@ -20,6 +22,7 @@ from harness import (
     kept,
     kill,
     rpc,
+    suspend,
     via_sync,
     world,
 )
@@ -284,6 +287,22 @@ def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
     kill(1)
     del rref
     eventually(lambda: not labels_alive())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGCONT])
+@fragile_world(3, routes=["direct"])
+def test_torchs_rref_is_freed_whatever_becomes_of_a_stopped_worker_that_once_had_it(ending):
+    rrefs = {label: new_rref(label) for label in range(40)}
+    for label in [*rrefs] * 2:
+        via_sync(1 if label else 2, bool, rrefs[label])
+    eventually(lambda: forks() == len(rrefs))
+    suspend(pid := via_sync(1, os.getpid))
+    while rrefs:
+        rrefs.popitem()
+    eventually(lambda: 0 not in labels_alive())  # Dropped last, and the other worker had it.
+    os.kill(pid, ending)
+    eventually(lambda: not labels_alive())
+    assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
 
 
 @world(routes=ON_THE_RUNTIME)

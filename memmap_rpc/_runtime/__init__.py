@@ -10,6 +10,7 @@ from memmap_rpc._runtime.host import Host
 from memmap_rpc._runtime.lending import StandIn, leave_with
 from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
+from memmap_rpc._runtime.pool import Lane
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
 from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
 from memmap_rpc._runtime.server import execute
@@ -21,6 +22,7 @@ __all__ = [
     "CallFuture",
     "Failure",
     "Host",
+    "Lane",
     "Later",
     "Owned",
     "Peer",

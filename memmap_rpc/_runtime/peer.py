@@ -138,13 +138,22 @@ class Peer(Caller):
     # The connection.
 
     def is_alive(self) -> bool:
-        """False only if the worker is certainly gone."""
+        """False only if the worker is certainly gone. Its death may not have been noticed yet."""
         try:
             if not self.is_connected:
                 self._connect(0)
         except (PeerError, TimeoutError):
             pass
         return not self.is_dead
+
+    def answers(self) -> bool:
+        """Wait until the worker answers, or it is certainly gone, or this runtime has closed."""
+        while not (self.is_dead or self.runtime.is_closed):
+            with contextlib.suppress(PeerError):
+                self.serve(int, (), 0).wait()
+                return True
+            time.sleep(_RETRY_SECONDS)
+        return False
 
     def watch(self) -> None:
         """Connect soon, and so learn of the worker's death, now or whenever it comes."""

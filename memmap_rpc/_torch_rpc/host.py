@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import functools
 import weakref
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from memmap_rpc._codec import Encoded, encode
-from memmap_rpc._runtime import Host, Peer, Ref, StandIn, leave_with
+from memmap_rpc._runtime import Host, Lane, Peer, Ref, StandIn, leave_with
 from memmap_rpc._torch_rpc import fetching, internals
 from memmap_rpc._torch_rpc.rrefs import DIALECT, RRef, allow_as_result
 from memmap_rpc._util import deadlines, timer
@@ -39,6 +40,8 @@ class TorchHost(Host):
         self._workers: dict[str, Any] = {}
         self._travels: weakref.WeakKeyDictionary[Any, _Travels] = weakref.WeakKeyDictionary()
         self._unconfirmed: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A holder that is stopped then ties up one thread, and delays no other holder.
+        self._lanes: dict[Peer, Lane] = collections.defaultdict(lambda: Lane(1))
         self._is_static: bool = agent.is_static_group
         self._profiles = 0
 
@@ -77,9 +80,13 @@ class TorchHost(Host):
             data = _fork(foreign, travels.chain + 1)
             stand_in = travels.stand_ins[to] = leave_with(to, data, deadline)
             if foreign.is_owner():
-                undo = functools.partial(_take_back_from_dead, to, data[0])
-                weakref.finalize(foreign, timer.call_later, 0, undo).atexit = False
+                end = functools.partial(self._end_soon, to, stand_in, data[0])
+                weakref.finalize(foreign, timer.call_later, 0, end).atexit = False
         return stand_in
+
+    def _end_soon(self, holder: Peer, stand_in: StandIn, fork: Any) -> None:
+        if not holder.runtime.is_closed:
+            holder.runtime.pool.submit(_end, (holder, stand_in, fork), self._lanes[holder])
 
     def import_ref(self, data: Any) -> Any:
         fork, chain, is_from_owner = data
@@ -110,10 +117,14 @@ def _fork(rref: Any, chain: int) -> tuple[Any, int, bool]:
     return internals.fork_rref(rref), chain, rref.is_owner()
 
 
-def _take_back_from_dead(holder: Peer, fork: Any) -> None:
-    """Torch never ends a dead worker's fork, but it ends one that its owner receives."""
-    if not (holder.is_alive() or holder.runtime.is_closed):
-        holder.runtime.pool.submit(internals.join_rref, (fork,))
+def _end(holder: Peer, _: StandIn, fork: Any) -> None:
+    """Torch never ends a dead worker's fork, but it ends one that its owner receives.
+
+    A living holder ends the fork itself, once the stand-in dies. That comes only after this
+    returns, so the fork is never ended twice.
+    """
+    if not (holder.answers() or holder.runtime.is_closed):
+        internals.join_rref(fork)
 
 
 _relayed: dict[int, Callable[[], None]] = {}
