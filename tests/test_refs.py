@@ -6,6 +6,7 @@ import random
 import signal
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ from harness import (
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
 
 import memmap_rpc
-from memmap_rpc._runtime import lending
+from memmap_rpc._runtime import Peer, lending, peer
 from memmap_rpc.errors import BrokenError
 
 held = {}  # Refs, by the label of their value.
@@ -297,12 +298,65 @@ def test_torchs_rref_is_freed_whatever_becomes_of_a_stopped_worker_that_once_had
         via_sync(1 if label else 2, bool, rrefs[label])
     eventually(lambda: forks() == len(rrefs))
     suspend(pid := via_sync(1, os.getpid))
+    with mock.patch.object(Peer, "answers", autospec=True, side_effect=Peer.answers) as questions:
+        while rrefs:
+            rrefs.popitem()
+        eventually(lambda: 0 not in labels_alive())  # Dropped last, and the other worker had it.
+        os.kill(pid, ending)
+        eventually(lambda: not labels_alive())
+    assert questions.call_count <= 3  # With one for each RRef, values pile up behind a busy worker.
+    assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
+
+
+def kept_by_worker1(label):
+    before, rref = forks(), new_rref(label)
+    for _ in range(2):
+        via_sync(1, bool, rref)
+    eventually(lambda: forks() == before + 1)
+    return rref
+
+
+@fragile_world(routes=["direct"])
+def test_worker_that_answers_for_a_dropped_rref_has_heard_of_the_drop():
+    """Or the value would stay for good if that worker died before the next message."""
+    peer._FLUSH_SECONDS = 2 * DEADLINE
+    kept_by_worker1(1)
+    eventually(lambda: not labels_alive())
+
+
+def release_as_at_shutdown():
+    rpc.api._delete_all_user_and_unforked_owner_rrefs()
+
+
+@fragile_world(routes=["direct"])
+def test_rref_that_a_worker_released_before_it_died_leaves_no_trace():
+    rrefs = [kept_by_worker1("released")]
+    via_sync(1, release_as_at_shutdown)
+    eventually(lambda: forks() == 0)
+    rrefs.append(kept_by_worker1("kept"))
+    kill(1)
     while rrefs:
-        rrefs.popitem()
-    eventually(lambda: 0 not in labels_alive())  # Dropped last, and the other worker had it.
-    os.kill(pid, ending)
+        del rrefs[0]
     eventually(lambda: not labels_alive())
     assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
+
+
+def profile_until_set(flag):
+    with rpc._server_process_global_profile() as profile:
+        flag[0] = 1
+        eventually(lambda: flag[0] == 2)
+    return len(profile.process_global_function_events)
+
+
+@fragile_world(routes=["direct"])
+def test_dropping_an_rref_adds_nothing_to_the_profile_of_a_worker_that_had_it():
+    rref, flag = kept_by_worker1(1), memmap_rpc.zeros(1)
+    requests = rpc.rpc_async(1, profile_until_set, (flag,))
+    eventually(lambda: flag[0] == 1)
+    del rref
+    eventually(lambda: not labels_alive())
+    flag[0] = 2
+    assert requests.wait() == 0
 
 
 @world(routes=ON_THE_RUNTIME)

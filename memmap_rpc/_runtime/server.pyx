@@ -138,7 +138,7 @@ cdef class Server:
                 if type(request.refs) is Failure:
                     raise request.refs.exception()
                 self._host.await_refs(request.refs)
-            result = execute(request, (), self._host.relay)
+            result = execute(request, (), None if kind == SERVICE else self._host.relay)
             if type(result) is CoroutineType:
                 context = request.scope and request.scope.context
                 result = Later(coroutines.start(result, context, self._where))

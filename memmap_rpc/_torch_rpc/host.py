@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from memmap_rpc._codec import Encoded, encode
-from memmap_rpc._runtime import Host, Lane, Peer, Ref, StandIn, leave_with
+from memmap_rpc._runtime import Host, Peer, Ref, StandIn, leave_with
 from memmap_rpc._torch_rpc import fetching, internals
+from memmap_rpc._torch_rpc.forks import KeptForks
 from memmap_rpc._torch_rpc.rrefs import DIALECT, RRef, allow_as_result
-from memmap_rpc._util import deadlines, timer
+from memmap_rpc._util import deadlines
 
 # A stand-in keeps an RRef alive in its receiver, and that one may get stand-ins in turn. This
 # bounds the chain, and is enough for an RRef to go from its owner to a user and back.
@@ -40,8 +39,7 @@ class TorchHost(Host):
         self._workers: dict[str, Any] = {}
         self._travels: weakref.WeakKeyDictionary[Any, _Travels] = weakref.WeakKeyDictionary()
         self._unconfirmed: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A holder that is stopped then ties up one thread, and delays no other holder.
-        self._lanes: dict[Peer, Lane] = collections.defaultdict(lambda: Lane(1))
+        self._kept: dict[Peer, KeptForks] = {}
         self._is_static: bool = agent.is_static_group
         self._profiles = 0
 
@@ -51,6 +49,7 @@ class TorchHost(Host):
 
     def forget(self) -> None:
         self._travels.clear()
+        self._kept.clear()
 
     def worker_info(self, name: str) -> Any:
         if (info := self._workers.get(name)) is None or not self._is_static:
@@ -80,13 +79,9 @@ class TorchHost(Host):
             data = _fork(foreign, travels.chain + 1)
             stand_in = travels.stand_ins[to] = leave_with(to, data, deadline)
             if foreign.is_owner():
-                end = functools.partial(self._end_soon, to, stand_in, data[0])
-                weakref.finalize(foreign, timer.call_later, 0, end).atexit = False
+                kept = self._kept.setdefault(to, KeptForks(to))
+                kept.watch(foreign, data[0], travels.stand_ins.clear)
         return stand_in
-
-    def _end_soon(self, holder: Peer, stand_in: StandIn, fork: Any) -> None:
-        if not holder.runtime.is_closed:
-            holder.runtime.pool.submit(_end, (holder, stand_in, fork), self._lanes[holder])
 
     def import_ref(self, data: Any) -> Any:
         fork, chain, is_from_owner = data
@@ -115,16 +110,6 @@ class TorchHost(Host):
 
 def _fork(rref: Any, chain: int) -> tuple[Any, int, bool]:
     return internals.fork_rref(rref), chain, rref.is_owner()
-
-
-def _end(holder: Peer, _: StandIn, fork: Any) -> None:
-    """Torch never ends a dead worker's fork, but it ends one that its owner receives.
-
-    A living holder ends the fork itself, once the stand-in dies. That comes only after this
-    returns, so the fork is never ended twice.
-    """
-    if not (holder.answers() or holder.runtime.is_closed):
-        internals.join_rref(fork)
 
 
 _relayed: dict[int, Callable[[], None]] = {}
