@@ -1,5 +1,6 @@
 """Runs a test's body as rank 0 of a real RPC group, once for each route that a call can take."""
 
+import collections
 import contextlib
 import datetime
 import functools
@@ -348,9 +349,17 @@ def _in_group(test, arguments, rank, size, meeting):
     test.__wrapped__(rank, **arguments)
 
 
+# Each of pytest's processes has its own block, below the ports that Linux hands out. Or another
+# test's TensorPipe could get the port first, and the bytes meant for a store would abort it.
+_PORTS = collections.deque(10_000 + os.getpid() % 190 * 100 + n for n in range(0, 100, 2))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for _ in range(len(_PORTS)):
+        _PORTS.rotate()
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", _PORTS[0])):
+            return _PORTS[0]
+    raise AssertionError("no port is free")
 
 
 def python(*args, timeout=DEADLINE, **options):
