@@ -1,6 +1,7 @@
 """No value is freed while a worker holds a ref to it, and none outlives its last holder."""
 
 import contextlib
+import enum
 import os
 import random
 import signal
@@ -23,6 +24,7 @@ from harness import (
     kept,
     kill,
     rpc,
+    script,
     suspend,
     via_sync,
     world,
@@ -31,6 +33,7 @@ from runtimes import WAYS, call, here, remote, runtime, submit, workers
 
 import memmap_rpc
 from memmap_rpc._runtime import Peer, lending, peer
+from memmap_rpc._torch_rpc import forks as kept_forks
 from memmap_rpc.errors import BrokenError
 
 held = {}  # Refs, by the label of their value.
@@ -339,6 +342,65 @@ def test_rref_that_a_worker_released_before_it_died_leaves_no_trace():
         del rrefs[0]
     eventually(lambda: not labels_alive())
     assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
+
+
+def forward(rref):
+    kept["call"] = rpc.rpc_async(2, hold, ("forwarded", rref))
+
+
+def label_of_forwarded():
+    eventually(lambda: "forwarded" in held)
+    return held["forwarded"].to_here(10).label
+
+
+@fragile_world(3, routes=["direct"])
+def test_rref_that_a_worker_passed_on_just_before_it_died_keeps_its_value():
+    kept_forks._GRACE_SECONDS = DEADLINE
+    rref, receiver = kept_by_worker1(7), via_sync(2, os.getpid)
+    via_sync(1, via_sync, 2, int)  # The two are connected.
+    suspend(receiver)
+    via_sync(1, forward, rref)
+    kill(1)
+    with mock.patch.object(kept_forks, "deadlines", wraps=kept_forks.deadlines) as waits:
+        del rref
+        eventually(lambda: waits.poll_until.called or not labels_alive())
+    os.kill(receiver, signal.SIGCONT)
+    assert via_sync(2, label_of_forwarded) == 7
+
+
+class Color(enum.Enum):
+    RED = 1
+
+
+def number_of(color: Color) -> int:
+    return color.value
+
+
+def teach_color():
+    script(number_of)
+
+
+@world(routes=["direct"])
+def test_rref_of_a_type_that_torch_cannot_return_to_its_owner_is_passed_and_freed():
+    teach_color()
+    via_sync(1, teach_color)
+    rref = rpc.RRef(Color.RED)
+    assert [via_sync(1, bool, rref) for _ in range(4)] == [True] * 4
+    del rref
+    eventually(lambda: forks() == 0)
+
+
+class Point:
+    def __init__(self, x: int):
+        self.x = x
+
+
+@fragile_world(routes=["direct"])
+def test_rref_of_a_type_that_the_receiver_lacks_fails_alike_each_time():
+    rref = rpc.RRef(script(Point)(1))
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="Point"):
+            via_sync(1, bool, rref)
 
 
 def profile_until_set(flag):

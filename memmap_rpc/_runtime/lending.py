@@ -14,6 +14,7 @@ from memmap_rpc._codec import Message
 from memmap_rpc._net import CutOffError
 from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.client import Token
+from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
@@ -113,7 +114,9 @@ def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
     # Foreign refs come last, since they can fail, and the tokens must end even then.
     for position, item in enumerate(items):
         if refs[position] is None and item[0] == _STAND_IN:
-            refs[position] = table.get(item[1]).value.refs[0]
+            if type(imported := table.get(item[1]).value.refs) is Failure:
+                raise imported.exception()
+            refs[position] = imported[0]
         elif refs[position] is None:
             refs[position] = runtime.host.import_ref(item[1])
     return refs

@@ -13,7 +13,10 @@ from typing import Any
 
 from memmap_rpc._runtime import Lane, Peer
 from memmap_rpc._torch_rpc import internals
-from memmap_rpc._util import timer
+from memmap_rpc._util import deadlines, timer
+
+# A worker may have passed an RRef on just before it died. Its receiver has this long to report it.
+_GRACE_SECONDS = 2.0
 
 
 class KeptForks:
@@ -24,9 +27,8 @@ class KeptForks:
         self._lane = Lane(1)  # A holder that is stopped ties up one thread, and delays no other.
         self._released: list[tuple[Any, Any]] = []
 
-    def watch(self, rref: Any, fork: Any, release: Callable[[], object]) -> None:
-        """When `rref` is dropped, `release` must end the token by which the holder keeps `fork`."""
-        alias = internals.join_rref(internals.fork_rref(rref))
+    def watch(self, rref: Any, alias: Any, fork: Any, release: Callable[[], object]) -> None:
+        """`alias` is another handle of `rref`. `release` ends the token that keeps `fork` there."""
         weakref.finalize(rref, self._on_drop, alias, fork, release).atexit = False
 
     def _on_drop(self, alias: Any, fork: Any, release: Callable[[], object]) -> None:
@@ -38,7 +40,10 @@ class KeptForks:
     def _settle(self) -> None:
         """One answer covers all that was released so far, so this keeps up with any program."""
         released = [self._released.pop() for _ in range(len(self._released))]
-        if released and not (self._holder.answers() or self._holder.runtime.is_closed):
+        if not released or self._holder.answers():
+            return
+        runtime = self._holder.runtime
+        if not deadlines.poll_until(lambda: runtime.is_closed, deadlines.after(_GRACE_SECONDS)):
             for alias, fork in released:
                 _end(alias, fork)
 

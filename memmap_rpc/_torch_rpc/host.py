@@ -76,11 +76,17 @@ class TorchHost(Host):
             travels.stand_ins[to] = None
             return _fork(foreign, 0)
         if (stand_in := travels.stand_ins[to]) is None:
+            if foreign.is_owner():
+                trial = _fork(foreign, 0)
+                try:
+                    alias = internals.join_rref(trial[0])
+                except RuntimeError:  # Torch cannot return every type, so only `to` can end this.
+                    return trial
             data = _fork(foreign, travels.chain + 1)
             stand_in = travels.stand_ins[to] = leave_with(to, data, deadline)
             if foreign.is_owner():
                 kept = self._kept.setdefault(to, KeptForks(to))
-                kept.watch(foreign, data[0], travels.stand_ins.clear)
+                kept.watch(foreign, alias, data[0], travels.stand_ins.clear)
         return stand_in
 
     def import_ref(self, data: Any) -> Any:
