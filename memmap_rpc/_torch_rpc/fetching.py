@@ -65,7 +65,9 @@ def over_tensorpipe(rref: Any, timeout: float) -> Any:
     request = tensorpipe.Request(_value_later, (rref, internals.in_autograd_context()), {})
     member: Any = state.joined_group().member(owner)
     future = failures.naming(owner, tensorpipe.call, owner, member, request, timeout, True)
-    return failures.naming(owner, future.wait).value
+    value = failures.naming(owner, future.wait).value
+    _finish_cuda_work()  # The value may go on to a thread that uses other streams.
+    return value
 
 
 def raised(value: Any) -> Any:
@@ -120,7 +122,19 @@ def _value_later(rref: Any, in_autograd: bool) -> torch.futures.Future[_Fetched]
         if in_autograd and not issubclass(type(rref), Ref) and _holds_tensors(rref):
             # Torch's own fetch lets a Parameter's gradient flow here, as a view's does.
             fetched = private.tree_map_only(torch.nn.Parameter, lambda p: p.view_as(p), fetched)
+        try:
+            _finish_cuda_work()  # TensorPipe reads the value on streams of its own.
+        except RuntimeError as error:
+            fetched = _Fetched(Failure.of(error))
         future.set_result(fetched)
 
     state.joined_group().runtime.pool.submit(complete)
     return future
+
+
+def _finish_cuda_work() -> None:
+    """Wait for this thread's current stream, on each GPU where this process has tensors."""
+    if torch.cuda.is_initialized():
+        for device in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(device):
+                torch.cuda.current_stream(device).synchronize()
