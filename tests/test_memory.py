@@ -187,19 +187,20 @@ def test_view_beyond_its_storage_is_refused():
         share(tensor)
 
 
-def test_tightest_limit_of_a_cgroup_and_its_ancestors_binds(tmp_path, monkeypatch):
+def test_tightest_cgroup_binds_and_all_its_page_cache_is_free(tmp_path, monkeypatch):
     def fill(group, limit):
         group.mkdir(parents=True, exist_ok=True)
         (group / "memory.max").write_text(f"{limit}\n")
         (group / "memory.current").write_text(f"{100 * MIB}\n")
-        (group / "memory.stat").write_text(f"anon 5\ninactive_file {10 * MIB}\n")
+        counters = {"anon": 5, "shmem": 7, "inactive_file": 10, "active_file": 60}
+        (group / "memory.stat").write_text("".join(f"{k} {n * MIB}\n" for k, n in counters.items()))
 
     fill(tmp_path / "job", 300 * MIB)
     fill(tmp_path / "job/step", "max")
     (tmp_path / "membership").write_text("0::/job/step\n")
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
-    assert limits.headroom() == (210 * MIB - limits._RESERVE, "the cgroup")
+    assert limits.headroom() == (270 * MIB - limits._RESERVE, "the cgroup")
 
 
 def test_share_refuses_to_pass_over_a_tensor_inside_another_object():

@@ -9,9 +9,10 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-# For each version of cgroups: the limit, the usage, and the page cache that can be dropped.
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_V2 = ("memory.max", "memory.current", "inactive_file")
+# For each version of cgroups: the limit, the usage, and the counters of what can be reclaimed.
+# Shared memory is in none of those: the kernel lists it with anonymous pages.
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file")
+_V2 = ("memory.max", "memory.current", "active_file", "inactive_file", "slab_reclaimable")
 
 # Left for the interpreter, so that a process that is refused can go on and report it.
 _RESERVE = 64 << 20
@@ -45,14 +46,14 @@ def _cgroup_room() -> Iterator[int]:
                 yield room
 
 
-def _room_in(group: Path, limit_file: str, usage_file: str, cache_key: str) -> int | None:
+def _room_in(group: Path, limit_file: str, usage_file: str, *reclaimable: str) -> int | None:
     try:
         limit = int((group / limit_file).read_text())
         usage = int((group / usage_file).read_text())
         counters = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     except (OSError, ValueError):  # Not mounted, or "max".
         return None
-    return limit - usage + int(counters.get(cache_key, 0))
+    return limit - usage + sum(int(counters.get(name, 0)) for name in reclaimable)
 
 
 def describe(nbytes: int) -> str:
