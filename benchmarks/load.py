@@ -82,7 +82,7 @@ def many_kept(rank):
 def threshold(rank):
     if rank:
         return
-    print("Microseconds a call:  size   copied   adopted, fresh   adopted, reused")
+    print("Microseconds a call:  size   copied      lent, fresh      lent, reused")
     for size in (16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20):
         source, medians = pattern(size), []
         for limit, fresh in ((None, True), (0, True), (0, False)):

@@ -29,7 +29,7 @@ def add_one():
 
 
 def main(rank, meeting_file, plain):
-    memmap_rpc.enable()  # The one line.
+    memmap_rpc.enable(mode="reference" if plain else "inplace")  # The one line.
 
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"file://{meeting_file}", num_worker_threads=16, _transports=["uv"]

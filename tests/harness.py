@@ -39,7 +39,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 MIB = 1 << 20
 CONTEXT = multiprocessing.get_context("forkserver")
 
-adopting = pytest.mark.skipif(not CAN_MOVE, reason="this torch cannot move a storage")
+moving = pytest.mark.skipif(not CAN_MOVE, reason="this torch cannot move a storage")
 
 kept = {}  # What a worker holds on to between calls.
 
@@ -144,8 +144,8 @@ def _in_fragile_world(test, arguments, route, setup, place, pipe):
     torch.set_num_threads(1)
     if route == "own":
         rpc.use_own()
-    elif setup is None:
-        memmap_rpc.enable(direct=route == "direct")
+    if setup is None:
+        memmap_rpc.enable(direct=route != "tensorpipe")
     else:
         setup()
     join(rank, size, meeting, **rpc_options)
@@ -235,11 +235,6 @@ CALLS = (via_sync, via_async, via_remote, via_later_fetch)
 def large(fill=0.0):
     """A plain tensor of the default threshold's size."""
     return torch.full((MIB // 4,), float(fill))
-
-
-def live(fill=0.0):
-    """A tensor that a callee gets as the same memory: a plain one, if this torch can adopt it."""
-    return large(fill) if CAN_MOVE else memmap_rpc.share(large(fill))
 
 
 def identity(x):

@@ -16,7 +16,6 @@ from harness import (
     DEADLINE,
     EXAMPLES,
     MIB,
-    adopting,
     die,
     eventually,
     fragile_world,
@@ -249,7 +248,6 @@ def test_context_ends_in_every_worker_with_its_block_or_its_maker():
     eventually(lambda: via_sync(1, leftovers) == (0, 0))
 
 
-@adopting
 @world(**OWN)
 def test_buffer_can_be_refilled_between_passes_but_not_before_its_own():
     x, buffers = torch.ones(1, requires_grad=True), [torch.ones(MIB), torch.ones(MIB)]

@@ -7,7 +7,7 @@ import re
 import sys
 
 import pytest
-from harness import DEADLINE, EXAMPLES, adopting, free_port, processes, python, succeed
+from harness import DEADLINE, EXAMPLES, free_port, processes, python, succeed
 
 from memmap_rpc._bench import report, timing
 from memmap_rpc._bench.plan import Plan, Row, ranked
@@ -15,7 +15,7 @@ from memmap_rpc._cli import bench, doctor, main
 from memmap_rpc._memory import libc
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--plain"], marks=adopting)])
+@pytest.mark.parametrize("flags", [[], ["--plain"]])
 def test_reference_program(flags):
     assert "100 calls" in python(EXAMPLES / "inplace.py", *flags)
 
@@ -206,7 +206,6 @@ else:
 """
 
 
-@adopting
 def test_run_enables_the_transport_in_the_children_of_an_unmodified_program(tmp_path):
     (tmp_path / "program.py").write_text(UNMODIFIED)
     (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")

@@ -18,7 +18,6 @@ from harness import (
     ON_THE_RUNTIME,
     TORCHS,
     add_one,
-    adopting,
     arena_files,
     die,
     drop_kept,
@@ -31,7 +30,6 @@ from harness import (
     kept_total,
     kill,
     large,
-    live,
     live_bytes,
     rpc,
     suspend,
@@ -239,7 +237,6 @@ def test_pool_gives_its_memory_back_and_threads_rest_when_idle():
     eventually(is_still)
 
 
-@adopting
 @world(max_bytes=4 * MIB, noisy=True, routes=TORCHS)
 def test_max_bytes_frees_idle_blocks_then_falls_back_or_raises():
     for size in (3 * MIB, MIB, 2 * MIB):  # Each fits only once the one before it is freed.
@@ -348,7 +345,7 @@ def test_fork_keeps_received_tensors_and_leaves_the_parents_calls_alone():
 
 def hammer(to, count):
     for step in range(count):
-        tensor = live(step)
+        tensor = large(step)
         CALLS[step % len(CALLS)](to, add_one, tensor)
         assert tensor[0] == step + 1 == CALLS[step % len(CALLS)](to, large, step + 1)[-1]
 
@@ -372,7 +369,6 @@ def test_two_rpc_threads_with_calls_both_ways_do_not_deadlock():
     assert hammer_from_threads([1] * 3, 20) == 3 == theirs.wait()
 
 
-@adopting
 @world()
 def test_sixteen_threads_call_at_once_and_adopt_one_tensor_together():
     assert hammer_from_threads([1] * 16, 8) == 16
@@ -400,7 +396,7 @@ def test_callee_that_is_not_enabled_gets_copies_or_a_clear_error():
     for call in CALLS:
         assert call(1, total, torch.ones(3)) == 3
         assert call(1, total, by_value(large(1))) == MIB // 4
-        for tensor in (live(), memmap_rpc.zeros(1)):
+        for tensor in (large(), memmap_rpc.zeros(1)):
             with pytest.raises(SharingError, match=r"worker1.*enable\(\)"):
                 call(1, add_one, tensor)
     via_sync(1, memmap_rpc.enable)

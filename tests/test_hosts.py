@@ -14,7 +14,6 @@ from harness import (
     CALLS,
     MIB,
     add_one,
-    adopting,
     get_kept,
     identity,
     join,
@@ -169,11 +168,11 @@ def far_death_is_named_and_init_ends(folder):
 @pytest.mark.parametrize(
     "scenario",
     [
-        pytest.param(near_workers_share_and_far_ones_copy, marks=adopting),
+        near_workers_share_and_far_ones_copy,
         shared_memory_is_refused_to_another_host,
         named_file_goes_by_path_only_if_it_is_the_same_file,
         replay_buffer_goes_far_only_behind_an_rref,
-        pytest.param(far_worker_gets_only_the_bytes_of_its_part, marks=adopting),
+        far_worker_gets_only_the_bytes_of_its_part,
         far_death_is_named_and_init_ends,
     ],
 )

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import ctypes
 import dataclasses
 import gc
 import os
@@ -10,20 +9,19 @@ import pickle
 import types
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from harness import MIB, adopting, eventually, in_forked_child, large
+from harness import MIB, eventually, in_forked_child, large, moving
 from tensordict import MemoryMappedTensor, TensorDict, lazy_stack
 
 import memmap_rpc
 from memmap_rpc import _memory as memory
 from memmap_rpc import is_shared, share
-from memmap_rpc._memory import adoption, limits
+from memmap_rpc._memory import limits
 from memmap_rpc.errors import OutOfMemoryError, PeerError, SharingError
 
 
-@adopting
+@moving
 def test_share_moves_a_tensor_in_place_with_its_views():
     tensor = torch.arange(6.0)
     view = tensor[2:]
@@ -139,7 +137,7 @@ def test_handle_of_a_recycled_block_is_stale():
     region = memory.pool.empty(100)
     segment, handle = region.segment, memory.handle_of(region)
     del region
-    eventually(lambda: memory.settle() or segment.generation[handle[1]] > handle[2])
+    eventually(lambda: memory.settle() or segment.generation(handle[1]) > handle[2])
     with pytest.raises(PeerError, match="stale"):
         memory.claim(segment.fd, handle)
 
@@ -161,23 +159,6 @@ def test_forked_child_keeps_its_tensors_when_the_parent_lets_go():
     os.write(writer, b".")
     wait()
     assert all((other == 2).all() for other in others)
-
-
-@adopting
-def test_reader_of_an_adopted_storages_old_buffer_still_reads_true_data():
-    tensor = torch.arange(16 * MIB, dtype=torch.int32)
-    old = (ctypes.c_int32 * len(tensor)).from_address(tensor.data_ptr())
-    vacated = len(adoption._OldBuffer.vacated)
-    private = psutil.Process().memory_full_info().uss - memmap_rpc.stats().bytes_pooled
-    share(tensor)
-    eventually(lambda: len(adoption._OldBuffer.vacated) > vacated)
-    eventually(
-        lambda: (
-            psutil.Process().memory_full_info().uss - memmap_rpc.stats().bytes_pooled
-            < private - 48 * MIB
-        )
-    )
-    assert np.array_equal(np.frombuffer(old, np.int32), np.arange(16 * MIB))
 
 
 def test_view_beyond_its_storage_is_refused():
@@ -231,4 +212,4 @@ def test_pool_counts_rightly_when_making_room_meets_a_block_that_was_too_large()
     region = pool.zeros(1000 << 10)
     assert pool.committed == 1000 << 10 and not any(region.view())
     del region
-    eventually(lambda: pool.trim() or pool.committed == 0)  # The timer may be what releases it.
+    eventually(lambda: pool.trim() or pool.committed == 0)

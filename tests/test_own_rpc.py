@@ -18,7 +18,7 @@ from harness import (
     identity,
     keep,
     kept,
-    live,
+    large,
     processes,
     python,
     rpc,
@@ -94,7 +94,7 @@ def test_every_remote_exception_has_the_workers_name_and_its_traceback():
 
 @world(**OWN)
 def test_lambdas_closures_and_local_classes_are_sent_under_the_sharing_rule():
-    tensor, offset = live(), 5
+    tensor, offset = large(), 5
 
     class Local:
         def twice(self, number):

@@ -13,7 +13,6 @@ from harness import (
     EXAMPLES,
     MIB,
     add_one,
-    adopting,
     die,
     fragile_world,
     identity,
@@ -183,7 +182,6 @@ def test_any_mapping_is_split_and_left_unchanged():
     assert len(batch["x"]) == 4
 
 
-@adopting
 @world(3)
 def test_large_batch_is_adopted_once_and_even_its_smallest_parts_are_live():
     x, batch = torch.zeros(16, MIB // 64), TensorDict(x=torch.zeros(3, MIB // 8), batch_size=[3])

@@ -32,7 +32,7 @@ from harness import (
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
 
 import memmap_rpc
-from memmap_rpc._runtime import Peer, lending, peer
+from memmap_rpc._runtime import Peer, handover, peer
 from memmap_rpc._torch_rpc import forks as kept_forks
 from memmap_rpc.errors import BrokenError
 
@@ -205,7 +205,7 @@ def test_value_is_freed_though_the_next_message_to_its_owner_does_not_wake_it():
 
 
 def die_after_telling_the_owner(label, to):
-    lending.lend([held[label]], peer_at(to), time.monotonic() + DEADLINE)
+    handover.hand_over([held[label]], peer_at(to), time.monotonic() + DEADLINE)
     die()
 
 

@@ -7,19 +7,17 @@ import pytest
 import torch
 from harness import (
     CALLS,
-    DEADLINE,
     MIB,
     TORCHS,
     add_one,
-    adopting,
-    drop_kept,
+    fragile_world,
     get_kept,
     identity,
     keep,
     kept,
     kept_total,
     large,
-    live,
+    moving,
     rpc,
     total,
     via_sync,
@@ -29,9 +27,8 @@ from tensordict import MemoryMappedTensor
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, share
-from memmap_rpc._launch import enabling
-from memmap_rpc._memory import CAN_MOVE, adoption
-from memmap_rpc.errors import SharingWarning
+from memmap_rpc._memory import CAN_MOVE
+from memmap_rpc.errors import SharingError, SharingWarning
 
 
 def describe(x):
@@ -89,22 +86,6 @@ def test_shared_result_is_the_same_memory():
         assert via_sync(1, kept_total) == 6
 
 
-@adopting
-@world()
-def test_large_argument_is_adopted_once_with_all_its_views():
-    for call in CALLS:
-        tensor = large()
-        earlier_view = tensor[:4]
-        call(1, add_one, tensor)
-        copied = memmap_rpc.stats().bytes_copied
-        call(1, add_one, tensor)
-        call(1, add_one, earlier_view)
-        assert memmap_rpc.stats().bytes_copied == copied
-        assert tensor[:5].tolist() == [3, 3, 3, 3, 2]
-        assert type(tensor) is torch.Tensor and is_shared(earlier_view)
-        assert call(1, describe, tensor) == (True, True)
-
-
 def keep_large():
     kept["x"] = large(1)
     return kept["x"]
@@ -120,38 +101,29 @@ def test_large_result_is_a_private_snapshot():
     assert via_sync(1, memmap_rpc.stats).bytes_copied == len(CALLS) * MIB
 
 
-@adopting
-@world()
-def test_argument_handed_back_is_the_same_memory():
-    for call in CALLS:
-        tensor = large()
-        returned = call(1, identity, tensor)
-        returned += 1
-        assert returned.data_ptr() == tensor.data_ptr() and tensor[0] == 1
-    assert via_sync(1, memmap_rpc.stats).bytes_copied == 0
-
-
-def adopt_kept():
+def lend_kept():
     kept["x"] = large()
-    via_sync(0, total, kept["x"])
-    assert is_shared(kept["x"])
+    for _ in range(3):
+        via_sync(0, total, kept["x"])
 
 
-@adopting
 @world()
-def test_having_been_adopted_does_not_make_a_result_live():
-    via_sync(1, adopt_kept)
+def test_having_been_lent_does_not_make_a_result_live():
+    via_sync(1, lend_kept)
     for call in CALLS:
         call(1, get_kept).add_(1)
     assert via_sync(1, kept_total) == 0
 
 
 @world()
-def test_snapshot_can_be_adopted_in_turn_without_a_copy():
+def test_snapshot_can_be_lent_or_shared_in_turn():
     snapshot = via_sync(1, keep_large)
-    via_sync(1, add_one, snapshot)
-    assert snapshot[0] == 2 and memmap_rpc.stats().bytes_copied == 0
-    assert via_sync(1, kept_total) == snapshot.numel()
+    for _ in range(3):
+        via_sync(1, add_one, snapshot)
+    address = snapshot.data_ptr()
+    via_sync(1, add_one, share(snapshot)[:1])
+    assert snapshot[:2].tolist() == [5, 4] and snapshot.data_ptr() == address
+    assert memmap_rpc.stats().bytes_copied == MIB and via_sync(1, kept_total) == snapshot.numel()
 
 
 def shared_by_value():
@@ -232,9 +204,10 @@ def test_shared_parameter_stays_a_parameter():
 
 
 @world()
-def test_parameter_stays_a_copy_after_its_state_dict_was_adopted():
+def test_parameter_stays_a_copy_after_its_state_dict_was_lent():
     layer = torch.nn.Linear(512, 512)
-    via_sync(1, len, layer.state_dict())
+    for _ in range(3):
+        via_sync(1, len, layer.state_dict())
     before = layer.weight.clone()
     via_sync(1, add_one_unseen, layer.weight)
     assert torch.equal(layer.weight, before)
@@ -250,7 +223,6 @@ def test_copy_mode_sends_snapshots_but_still_shares_on_request():
         assert call(1, describe, plain) == (False, False)
 
 
-@adopting
 @world(threshold=0)
 def test_threshold_zero_gives_one_rule_at_every_size():
     scalar, nothing = torch.tensor(1.0), torch.zeros(0, 3)
@@ -276,8 +248,7 @@ def writer(name):
     return write
 
 
-small_writer, numpy_writer = writer("small_writer"), writer("numpy_writer")
-view_writer, parameter_writer = writer("view_writer"), writer("parameter_writer")
+small_writer, parameter_writer = writer("small_writer"), writer("parameter_writer")
 
 
 def record_warnings():
@@ -289,14 +260,11 @@ def said():
     return [str(text) for kind, text in kept.pop("said", []) if kind is SharingWarning]
 
 
-@adopting
 @world()
 def test_write_to_a_copy_warns_once_per_function_and_says_why():
     via_sync(1, record_warnings)
     for func, tensor, why in (
         (small_writer, torch.zeros(3), "smaller than the threshold"),
-        (numpy_writer, torch.from_numpy(np.zeros(MIB)), "NumPy"),
-        (view_writer, torch.zeros(80 * MIB, dtype=torch.uint8)[:MIB], "small view of a huge"),
         (parameter_writer, torch.nn.Parameter(large()), "Parameter"),
     ):
         via_sync(1, total, tensor.detach()[:1])
@@ -305,24 +273,6 @@ def test_write_to_a_copy_warns_once_per_function_and_says_why():
         [text] = via_sync(1, said)
         assert func.__qualname__ in text and why in text and "share(" in text
         assert not tensor.any()
-    assert sorted(memmap_rpc.stats().fallbacks.values()) == [len(CALLS)] * 2
-
-
-@adopting
-@world()
-def test_buffer_that_arrives_while_still_kept_warns_once():
-    via_sync(1, record_warnings)
-    buffer = large()
-    for call in CALLS:
-        call(1, total, buffer)
-        call(1, identity, buffer)
-        call(1, keep, by_value(buffer))
-    via_sync(1, drop_kept)
-    assert via_sync(1, said) == []
-    for _ in range(3):
-        via_sync(1, keep, buffer)
-    [text] = via_sync(1, said)
-    assert text.startswith("keep ") and "by_value" in text
 
 
 def scale(x, y):
@@ -354,19 +304,41 @@ def test_gradients_cross_inside_an_autograd_context():
             assert via_sync(1, kept_gradient, context) == 7
 
 
-def send_large_argument(rank):
-    adoption.CAN_MOVE = memmap_rpc._memory.CAN_MOVE = enabling._warned_of_old_torch = False
-    with pytest.warns(SharingWarning, match="Only explicit sharing works"):
-        memmap_rpc.enable()
-    plain, shared = large(), share(large())
-    with pytest.warns(SharingWarning, match="this release of torch cannot move"):
-        via_sync(0, add_one, plain)
-    via_sync(0, add_one, shared)
-    return float(plain[0]), float(shared[0])
+@moving
+@world(mode="reference")
+def test_reference_mode_shares_a_large_argument_for_good_or_raises():
+    for call in CALLS:
+        tensor = large()
+        call(1, keep, tensor)
+        tensor += 1
+        assert via_sync(1, kept_total) == tensor.numel() and is_shared(tensor)
+        assert call(1, identity, tensor).data_ptr() == tensor.data_ptr()
+        with pytest.raises(SharingError, match="by reference: its memory belongs to NumPy"):
+            call(1, total, torch.from_numpy(np.zeros(MIB)))
 
 
-def test_torch_that_cannot_move_a_storage_says_so_and_shares_only_on_request():
-    assert memmap_rpc.spawn(send_large_argument, 1, timeout=DEADLINE) == [(0, 1)]
+def normalize(x):
+    x -= x.mean()
+    x.resize_(2 * x.numel()).fill_(3)
+    return type(x)
+
+
+def as_run_does():
+    memmap_rpc._launch.hook_as_run_says()
+
+
+@fragile_world(setups=dict.fromkeys((0, 1), as_run_does))
+def test_without_enable_only_what_was_shared_by_name_is_the_same_memory(tmp_path):
+    for call in CALLS:
+        for tensor in (large(1), torch.ones(3), large(1).share_memory_()):
+            assert call(1, normalize, tensor) is torch.Tensor and (tensor == 1).all()
+        assert call(1, large, 2).resize_(MIB)[0] == 2
+        call(1, total, tensor := large())
+        assert tensor.resize_(MIB).numel() == MIB
+        *by_name, by_torch = shared_tensors(tmp_path)
+        for tensor in (*by_name, share(by_torch)):
+            call(1, add_one, tensor.view(-1))
+            assert (tensor == 1).all()
 
 
 def add_one_through_numpy(tensor):
@@ -376,7 +348,7 @@ def add_one_through_numpy(tensor):
 @world()
 def test_tensor_made_from_an_array_over_shared_memory_is_shared(tmp_path):
     in_file = memmap_rpc.zeros(4, path=tmp_path / "file")
-    for whole in (memmap_rpc.zeros(4), in_file, live()):
+    for whole in (memmap_rpc.zeros(4), in_file):
         via_sync(1, total, whole)
         for call in CALLS:
             call(1, add_one, torch.from_numpy(whole.numpy()[1:3]))
@@ -397,3 +369,24 @@ def test_array_over_shared_memory_is_copied_with_a_warning():
         via_sync(1, add_one, by_value(tensor.numpy()))
         assert not tensor.any()
     via_sync(1, add_one, torch.zeros(4).numpy())
+
+
+def first_and_change(array):
+    first = array.copy()
+    array[...] = array.flat[0]
+    return first, array.flags.f_contiguous
+
+
+@world()
+def test_large_array_is_copied_once_and_stays_a_copy():
+    numbers = np.arange(MIB).reshape(512, -1)
+    frozen, records = numbers.copy(), np.zeros(MIB // 4, [("a", ">i4"), ("b", "M8[s]")])
+    frozen.flags.writeable, records["a"] = False, np.arange(MIB // 4)
+    for array in (numbers, numbers.T, numbers[:, ::2], frozen, records, numbers.astype("U7")):
+        before, copied = array.copy(), memmap_rpc.stats().bytes_copied
+        arrived, is_fortran = via_sync(1, first_and_change, array)
+        assert memmap_rpc.stats().bytes_copied - copied == array.nbytes
+        assert np.array_equal(arrived, before) and np.array_equal(array, before)
+        assert arrived.dtype == array.dtype and is_fortran == array.flags.f_contiguous
+    first, second = via_sync(1, identity, (numbers, numbers))
+    assert first is second

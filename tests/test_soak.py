@@ -4,7 +4,7 @@ import pytest
 import soak
 from harness import MIB
 
-from memmap_rpc._memory import arena, libc
+from memmap_rpc._memory import libc
 
 SHARED_LIMIT = 40 * MIB
 

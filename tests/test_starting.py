@@ -23,7 +23,6 @@ from harness import (
     free_port,
     join,
     large,
-    live,
     processes,
     python,
     succeed,
@@ -158,7 +157,7 @@ def is_alive(process):
 
 def check_sharing_with(other):
     for call in (via_sync, via_async):
-        tensor = live()
+        tensor = large()
         call(other, add_one, tensor)
         assert tensor[0] == 1
 

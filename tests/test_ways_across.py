@@ -17,7 +17,6 @@ from harness import (
     keep,
     kept_total,
     large,
-    live,
     rpc,
     script,
     total,
@@ -50,7 +49,7 @@ def add_later(x):
 
 @world()
 def test_rref_proxies_share():
-    adder, tensor = rpc.remote(1, Adder), live()
+    adder, tensor = rpc.remote(1, Adder), large()
     results = [
         adder.rpc_sync().add(tensor),
         adder.rpc_async().add(x=tensor).wait(),
@@ -64,7 +63,7 @@ def test_rref_proxies_share():
 @world()
 def test_async_execution_shares():
     for call in CALLS:
-        tensor = live()
+        tensor = large()
         call(1, add_later, tensor).add_(1)
         assert tensor[0] == 2
 
@@ -72,12 +71,12 @@ def test_async_execution_shares():
 @world()
 def test_builtins_share():
     for call in CALLS:
-        for tensor in (live(-1), share(torch.full((3,), -1.0))):
+        for tensor in (large(-1), share(torch.full((3,), -1.0))):
             call(1, torch.relu_, tensor)
             assert not tensor.any()
             call(1, torch.add, torch.ones_like(tensor), 2, out=tensor)
             assert (tensor == 3).all()
-        assert call(1, torch.cat, [live(1), by_value(live(2))]).sum() == 3 * MIB // 4
+        assert call(1, torch.cat, [large(1), by_value(large(2))]).sum() == 3 * MIB // 4
         assert call(1, torch.add, torch.ones(2), 1).tolist() == [2, 2]
 
 
@@ -89,7 +88,7 @@ def script_add(x: torch.Tensor, amount: int) -> torch.Tensor:
 @world(routes=TORCHS)
 def test_script_function_loses_no_write():
     for call in CALLS:
-        for tensor in (live(), memmap_rpc.zeros(3)):
+        for tensor in (large(), memmap_rpc.zeros(3)):
             assert call(1, script_add, tensor, amount=2)[0] == 2
             assert tensor[0] == 2
         assert call(1, script_add, torch.zeros(3), 2).tolist() == [2, 2, 2]
@@ -103,7 +102,7 @@ def forward(tensor, route):
 @world(4)
 def test_tensor_forwarded_through_workers_and_back_is_one_memory():
     for call in CALLS:
-        for tensor in (live(), memmap_rpc.zeros(3)):
+        for tensor in (large(), memmap_rpc.zeros(3)):
             call(0, forward, tensor, [1, 2, 2, 3, 0, 1]).add_(1)
             assert tensor[0] == 8
     assert [via_sync(rank, memmap_rpc.stats).bytes_copied for rank in (1, 2, 3)] == [0, 0, 0]
@@ -174,7 +173,7 @@ def add_inside(place, container):
 def test_tensor_is_shared_wherever_it_sits():
     for call in CALLS:
         for place, (wrap, unwrap) in PLACES.items():
-            for tensor in (live(), memmap_rpc.zeros(3)):
+            for tensor in (large(), memmap_rpc.zeros(3)):
                 container = wrap(tensor)
                 back = call(1, add_inside, place, container)
                 unwrap(back).add_(1)

@@ -7,6 +7,8 @@ import functools
 import importlib
 import os
 import uuid
+import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +16,6 @@ import torch
 from tensordict import MemoryMappedTensor, TensorDict
 
 import memmap_rpc
-from memmap_rpc import _memory as memory
 from memmap_rpc import parallel, rpc
 from memmap_rpc._bench import splitting, training
 from memmap_rpc._bench.plan import Plan
@@ -28,6 +29,8 @@ _REFERENCE_SIDE = 10_000
 _ROW = 10
 _IN_FLIGHT = 64
 _MANY = 200
+_HOLDERS = 64
+_ROW_SIZE = 100_000_000
 
 # What a worker keeps between the calls of one piece of work.
 kept: dict[str, Any] = {}
@@ -90,6 +93,12 @@ def works(plan: Plan) -> Iterator[Work]:
             for size in plan.sizes or _SIZES:
                 for kind in ("fresh", "reused", "shared"):
                     yield Work(case, kind, size, functools.partial(_send, size, kind))
+        elif case == "lend":
+            yield from _loans(plan.sizes)
+        elif case == "holders":
+            for count in (0, _HOLDERS):
+                name, build = f"{count} other holders", functools.partial(_held, count)
+                yield Work(case, name, 256 * _MANY, build, (DIRECT, OWN))
         elif case == "echo":
             for size in plan.sizes or _SIZES:
                 yield Work(case, "result", size, functools.partial(_echo, size))
@@ -129,6 +138,7 @@ def _remote(api: Any, to: int, func: Any, args: Any = ()) -> Any:
 def _summary() -> Iterator[Work]:
     for case, name, size, label in (
         ("inplace", "remote", None, "Reference program: change a row of 400 MB"),
+        ("lend", "row of a plain tensor", _ROW_SIZE, "Change a row of a plain 100 MB argument"),
         ("send", "reused", 64 << 20, "Read a reused 64 MiB argument"),
         ("call", "tensor", None, "Send a 256 B tensor"),
         ("call", "remote", None, "Empty remote().to_here()"),
@@ -158,6 +168,17 @@ def _calls() -> Iterator[Work]:
     yield work(f"dict of {_MANY}", 256 * _MANY, lambda scene: _untouched(scene, leaves))
     batch = TensorDict(leaves, batch_size=[])
     yield work(f"TensorDict of {_MANY}", 256 * _MANY, lambda scene: _untouched(scene, batch))
+
+
+def _loans(sizes: tuple[int, ...] | None) -> Iterator[Work]:
+    contenders = STOCK, DIRECT, OWN
+    for size in sizes or (_ROW_SIZE,):
+        for kind in ("plain", "shared"):
+            build = functools.partial(_change_row, size, kind)
+            yield Work("lend", f"row of a {kind} tensor", size, build, contenders)
+    for size in sizes or _SIZES[-1:]:
+        for kind in ("kept", "unmovable", "by_value", "array"):
+            yield Work("lend", kind, size, functools.partial(_send, size, kind), contenders)
 
 
 def _same(number: int) -> int:
@@ -197,6 +218,28 @@ def _untouched(scene: Scene, value: Any) -> Step:
     )
 
 
+def _held(holders: int, scene: Scene) -> Step:
+    """Forked children hold the tensors that are sent, for as long as the step lives."""
+    tensors = {number: scene.shared(pattern(256)) for number in range(_MANY)}
+    step, (reader, writer), children = _untouched(scene, tensors), os.pipe(), []
+    for _ in range(holders):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
+            children.append(os.fork())
+        if not children[-1]:
+            os.close(writer)
+            os._exit(len(os.read(reader, 1)))
+    os.close(reader)
+    weakref.finalize(step.run, _dismiss, writer, children)
+    return step
+
+
+def _dismiss(writer: int, children: list[int]) -> None:
+    os.close(writer)
+    for child in children:
+        os.waitpid(child, 0)
+
+
 def _in_flight(scene: Scene) -> Step:
     def run(number: int, _: None) -> list[int]:
         calls = [
@@ -225,8 +268,8 @@ def _inplace(size: int, call: Callable[..., Any], scene: Scene) -> Step:
         tensor = scene.name(tensor)
     elif scene.contender != STOCK and scene.plan.tensortype == "memmap":
         tensor = MemoryMappedTensor.from_tensor(tensor)
-    elif scene.contender != STOCK and (size < 1 << 20 or not memory.CAN_MOVE):
-        tensor = memmap_rpc.share(tensor)  # It would not be adopted.
+    elif scene.contender != STOCK:
+        tensor = memmap_rpc.share(tensor)
     for callee in scene.callees:
         _remote(scene.rpc, callee, _keep, (tensor,))
     row, callees = min(_ROW, len(tensor) - 1), len(scene.callees)
@@ -242,20 +285,53 @@ def _inplace(size: int, call: Callable[..., Any], scene: Scene) -> Step:
     return Step(lambda _, to: call(scene.rpc, to, _add_one), expected, scene.callee, observe)
 
 
+def _add_to_row(tensor: torch.Tensor, row: int) -> float:
+    return float(tensor[row].add_(1)[-1])
+
+
+def _change_row(size: int, kind: str, scene: Scene) -> Step:
+    """Stock RPC does less: its callee changes a copy, and nothing is sent back."""
+    width = min(_REFERENCE_SIDE, size // 4)
+    tensor = torch.zeros(size // 4 // width, width)
+    if kind == "shared" or size < 1 << 20:  # A small plain one would not be lent.
+        tensor = scene.shared(tensor)
+    row, is_stock = min(_ROW, len(tensor) - 1), scene.contender == STOCK
+    return Step(
+        lambda _, to: _remote(scene.rpc, to, _add_to_row, (tensor, row)),
+        lambda number: (1, 0) if is_stock else (number, number),
+        scene.callee,
+        lambda result: (result, float(tensor[row, 0])),
+    )
+
+
+def _keep_and_sum(tensor: torch.Tensor) -> int:
+    kept["tensor"] = tensor
+    return checksum(tensor)
+
+
+def _sum_array(array: Any) -> int:
+    return checksum(torch.from_numpy(array))
+
+
 def _send(size: int, kind: str, scene: Scene) -> Step:
     source = pattern(size)
     named = scene.name(source) if scene.contender == NAMED and kind == "fresh" else None
     if kind == "shared" or (kind == "reused" and scene.contender == NAMED):
         source = scene.shared(source)
+    elif kind == "unmovable":
+        source = torch.from_numpy(source.numpy())
+    func = {"kept": _keep_and_sum, "array": _sum_array}.get(kind, checksum)
 
-    def prepare(number: int) -> torch.Tensor:
+    def prepare(number: int) -> Any:
         tensor = source.clone() if kind == "fresh" else source
         tensor[0] = number
-        return tensor
+        if kind == "by_value" and scene.contender != STOCK:
+            return memmap_rpc.by_value(tensor)
+        return tensor.numpy() if kind == "array" else tensor
 
-    def run(number: int, tensor: torch.Tensor) -> Any:
+    def run(number: int, tensor: Any) -> Any:
         argument = tensor if named is None else named.copy_(tensor)
-        return scene.rpc.rpc_sync(scene.callee(number), checksum, (argument,))
+        return scene.rpc.rpc_sync(scene.callee(number), func, (argument,))
 
     return Step(run, functools.partial(expected_checksum, size), prepare)
 

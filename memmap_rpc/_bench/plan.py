@@ -9,6 +9,8 @@ CASES = {
     "call": "the cost of a call itself",
     "inplace": "a worker changes one row of a tensor that it keeps, and returns the tensor",
     "send": "the callee reads all of an argument",
+    "lend": "a plain argument is changed in place or kept, or cannot be moved",
+    "holders": "200 shared tensors are sent while other processes hold them",
     "echo": "the caller reads all of a result",
     "train": "a training step of a model whose two stages are in two workers",
     "parallel": "a batch is split over the workers",
@@ -18,7 +20,7 @@ CASES = {
     "ddp": "a training step of a small transformer under DistributedDataParallel",
 }
 DEFAULT_CASES = ("call", "inplace", "send", "echo")
-RPC_CASES = ("summary", *DEFAULT_CASES, "train", "parallel")
+RPC_CASES = ("summary", *DEFAULT_CASES, "lend", "holders", "train", "parallel")
 
 
 @dataclasses.dataclass(frozen=True)

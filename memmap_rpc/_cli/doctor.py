@@ -122,12 +122,24 @@ def _hooks() -> str:
     return f"all found in torch {torch.__version__}"
 
 
-def _adoption() -> str:
-    from memmap_rpc._memory import CAN_MOVE
+def _moves() -> str:
+    from memmap_rpc._memory import CAN_GROW, CAN_MOVE
 
     if not CAN_MOVE:
-        raise Caution("this torch cannot move a storage, so large plain arguments are copied")
+        raise Caution("this torch cannot move a storage, so a lent tensor is copied for each call")
+    if not CAN_GROW:
+        raise Caution("with this torch, a large tensor that has arrived cannot be resized")
     return "torch can move a storage in place"
+
+
+def _holes() -> str:
+    from memmap_rpc._memory import can_punch_holes
+
+    if not can_punch_holes():
+        raise Caution(
+            "refused, so shared memory is given back only in whole arenas of 32 MiB or more"
+        )
+    return "part of a memfd can be given back"
 
 
 def _open_files() -> str:
@@ -140,7 +152,7 @@ def _open_files() -> str:
 def _mappings() -> str:
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
     if limit < 65530:
-        raise Caution(f"the limit is {limit}, which thousands of adopted tensors can reach")
+        raise Caution(f"the limit is {limit}, which thousands of moved tensors can reach")
     return f"up to {limit}"
 
 
@@ -184,7 +196,8 @@ PROBES = [
     Probe("OFD locks", _locks, f"This needs Linux 3.15, with /proc mounted. {_SANDBOX}"),
     Probe("descriptor passing", _descriptors, f"This needs Unix sockets. {_SANDBOX}"),
     Probe("torch's hooks", _hooks, "Install a release of torch that the README lists as tested."),
-    Probe("adoption", _adoption, "Upgrade to torch 2.13, or send the result of share()."),
+    Probe("hole punching", _holes, "Nothing fails for it. Outside gVisor, less memory is kept."),
+    Probe("storages", _moves, "Install torch 2.13, or send the result of share()."),
     Probe("open files", _open_files, "Raise it: ulimit -n 4096."),
     Probe("mappings", _mappings, "Raise it: sysctl vm.max_map_count=65530."),
     Probe("memory", _memory, "Free some memory, or raise the container's limit."),

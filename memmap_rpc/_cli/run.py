@@ -10,11 +10,16 @@ from typing import NoReturn
 
 from memmap_rpc._cli import options
 
+_UNSET = object()
+
 
 def main(argv: list[str]) -> NoReturn:
     ours = options.Parser("run", "Run a Python program with the transport on, in its children too.")
-    ours.option("mode", choices=("reference", "copy"), default="reference", help="as for enable()")
-    ours.option("threshold", type=_threshold, default="1M", help="a size such as 64K, or none")
+    modes = "inplace", "copy", "reference"
+    ours.option("mode", choices=modes, help="call enable() with this mode")
+    ours.option(
+        "threshold", type=_threshold, default=_UNSET, help="the same, with a size like 64K, or none"
+    )
     ours.option(
         "replace_rpc", action="store_true", help="run torch.distributed.rpc's API on memmap_rpc.rpc"
     )
@@ -24,11 +29,14 @@ def main(argv: list[str]) -> NoReturn:
     given = ours.parse_args(argv[:end])
     if not os.path.exists(given.script):
         raise options.UsageError(f"cannot find the script {given.script!r}")
+    settings = {"mode": given.mode}
+    if given.threshold is not _UNSET:
+        settings = {"mode": given.mode or "inplace", "threshold": given.threshold}
     search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-        "MEMMAP_RPC_RUN_SETTINGS": json.dumps({"mode": given.mode, "threshold": given.threshold}),
+        "MEMMAP_RPC_RUN_SETTINGS": json.dumps(settings),
         "MEMMAP_RPC_RUN_REPLACES": "1" * given.replace_rpc,
     }
     os.execve(sys.executable, [sys.executable, given.script, *argv[end:]], environment)

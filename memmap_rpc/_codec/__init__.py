@@ -9,9 +9,17 @@ from memmap_rpc._codec.code import is_interactive
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._codec.far_files import boot_id
 from memmap_rpc._codec.kinds import Reason
+from memmap_rpc._codec.loans import Loans, write_back
 from memmap_rpc._codec.packing import CarrierNeededError, Message, pack
 from memmap_rpc._codec.pickler import PLAIN, ByValue, Dialect, by_value, dumps
-from memmap_rpc._codec.rule import DEFAULT_THRESHOLD, Policy, adopt_ahead, is_promised
+from memmap_rpc._codec.rule import (
+    DEFAULT_THRESHOLD,
+    Policy,
+    as_lent_part,
+    is_promised,
+    is_same_memory,
+    prepare_parts,
+)
 from memmap_rpc._codec.unpacking import Delivery
 from memmap_rpc._codec.values import decode, encode
 
@@ -24,10 +32,11 @@ __all__ = [
     "Dialect",
     "Encoded",
     "Entry",
+    "Loans",
     "Message",
     "Policy",
     "Reason",
-    "adopt_ahead",
+    "as_lent_part",
     "boot_id",
     "by_value",
     "decode",
@@ -35,5 +44,8 @@ __all__ = [
     "encode",
     "is_interactive",
     "is_promised",
+    "is_same_memory",
     "pack",
+    "prepare_parts",
+    "write_back",
 ]

@@ -7,8 +7,6 @@ import zlib
 
 import torch
 
-from memmap_rpc._memory import adoption
-
 
 class Reason(str, enum.Enum):
     """Why an argument is a copy, when the user did not ask for one."""
@@ -17,13 +15,7 @@ class Reason(str, enum.Enum):
     SMALL = "it is smaller than the threshold"
     GRADIENT = "it is a Parameter or requires grad"
     AUTOGRAD = "it requires grad inside a distributed autograd context"
-    SMALL_VIEW = "it is a small view of a huge storage"
-    FOREIGN = adoption.FOREIGN
-    PINNED = adoption.PINNED
-    OLD_TORCH = adoption.OLD_TORCH
-    BUSY = adoption.BUSY
     NOT_DENSE = "it is not a dense CPU tensor"
-    FAR = "the receiver is on another host"
 
     __hash__ = str.__hash__  # Enum's own is a Python function, and each tensor sent is hashed.
 

@@ -15,7 +15,8 @@ cdef struct Sizes:
 
 cdef struct Piece:
     uint64_t source
-    uint64_t position  # An offset in the inline data, or the index of one of the message's regions.
+    uint64_t loan  # The lender's id for it, or 0 if it is not lent.
+    uint64_t position  # An offset in the inline data, or the index of a region or a buffer.
     uint64_t nbytes
 
 
@@ -23,10 +24,11 @@ cdef enum:  # The source of a piece.
     INLINE
     FAR_FILE  # In a file, which a line of the inline data describes.
     ATTACHED  # In a buffer that came with the message from another host.
+    BROUGHT  # In a tensor that another transport brings.
     SNAPSHOT
     SHARED
-    LENT  # Adopted memory, from its owner.
-    BORROWED  # Adopted memory, from a process that it was lent to.
+    DIRECT  # The lender's own memory.
+    MIRROR  # A lent copy, which its digests follow.
 
 
 cdef struct View:  # The shape and then the strides follow it.
@@ -40,6 +42,6 @@ cdef enum:  # The flags of a view.
     REQUIRES_GRAD = 1
     CONJUGATE = 2
     NEGATIVE = 4
-    AS_PLAIN = 8  # Shared, but no MemoryMappedTensor: a Parameter is made of it.
+    AS_PLAIN = 8  # Shared or lent, but no MemoryMappedTensor: a Parameter is made of it.
     ALONE = 16  # The only view of an inline piece, and as large.
-    CARRIED = 32  # It has no piece, since another transport brings it.
+    CARRIED = 32  # Another transport brings it. In place of a piece, it has its index there.

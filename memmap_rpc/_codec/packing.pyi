@@ -3,6 +3,7 @@ from collections.abc import Sequence
 import torch
 
 from memmap_rpc._codec.entries import Encoded
+from memmap_rpc._codec.loans import Loans
 from memmap_rpc._codec.rule import Policy
 from memmap_rpc._memory import Region
 from memmap_rpc.errors import SharingError
@@ -15,6 +16,7 @@ class Message:
     body: bytes
     regions: Sequence[Region]
     carried: Sequence[torch.Tensor]
+    loans: Loans | None
     is_spilled: bool
     weight: int
     kind: int

@@ -3,34 +3,38 @@
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
+import numpy as np
 import torch
 
 from memmap_rpc import _memory as memory
-from memmap_rpc._codec import far_files, pieces, rule
+from memmap_rpc._codec import far_files, pieces
 from memmap_rpc._codec.kinds import DTYPE_CODES, REASON_CODES, Reason
-from memmap_rpc._memory import Role, pool, totals
+from memmap_rpc._codec.rule import is_promised
+from memmap_rpc._memory import pool, totals
 from memmap_rpc.errors import OutOfMemoryError, SharingError
 
-from memmap_rpc._codec cimport layout
+from memmap_rpc._codec cimport layout, loans
 from memmap_rpc._codec.buffers cimport Writer, free_writer, write
 from memmap_rpc._codec.entries cimport Encoded, Entry
 from memmap_rpc._codec.layout cimport Piece, Sizes, View
+from memmap_rpc._codec.loans cimport Loan, move_if_due
+from memmap_rpc._codec.rule cimport LEND, SHARE, choose, share_first
 from memmap_rpc._memory.libc cimport copy_bytes
+from memmap_rpc._memory.moves cimport use
+from memmap_rpc._memory.region cimport Region
 
 NO_MEMORY = "there was no shared memory to spare"
+FAR = "the receiver is on another host"
 
 # A longer body goes through a block of the pool, which costs more calls but two copies fewer.
 cdef size_t MAX_BODY = 128 << 10
 cdef bytes NO_TENSORS = bytes(sizeof(Sizes))
 
-cdef object choose = rule.choose, reason_type = Reason, as_asked = Reason.NONE
+cdef object reason_type = Reason, as_asked = Reason.NONE
 cdef dict dtypes = {dtype: (code, dtype.is_complex) for dtype, code in DTYPE_CODES.items()}
 cdef dict reason_codes = REASON_CODES
 cdef set expected = {Reason.NONE, Reason.SMALL, Reason.GRADIENT}  # Copies that are no fallback.
 cdef object not_dense = Reason.NOT_DENSE, in_autograd = Reason.AUTOGRAD
-cdef dict sources = {
-    Role.SHARED: layout.SHARED, Role.ADOPTED: layout.LENT, Role.BORROWED: layout.BORROWED
-}
 
 
 cdef struct Span:  # Bytes that go into the inline data.
@@ -51,14 +55,15 @@ cdef class Message:
 
     `carried` has the tensors that are left to another transport or, for another host that has no
     such one, the buffers that go with the body. If the message `is_spilled`, its body lies in its
-    last region. `weight` counts the shared memory that was filled for it alone.
+    last region. `weight` counts the shared memory that was filled for it alone. Whoever sends
+    a message that has `loans` must end those when its call ends.
     """
 
     def __cinit__(self):
         self.body, self.regions, self.carried, self.note = b"", (), (), b""
 
 
-cpdef Message pack(Encoded encoded, policy):
+cpdef Message pack(Encoded encoded, Policy policy):
     cdef Message message
     if not encoded.entries and (<size_t>len(encoded.payload) <= MAX_BODY or policy.far):
         message = Message.__new__(Message)
@@ -76,7 +81,8 @@ cpdef Message pack(Encoded encoded, policy):
 cdef class _Packer:
     """Builds one message. Unless it `may_copy`, every copy is left to the carrier."""
 
-    cdef object policy
+    cdef Policy policy
+    cdef Loans loans
     cdef bint may_copy, is_far
     cdef Py_ssize_t snapshot_from
     cdef Sizes sizes
@@ -85,7 +91,7 @@ cdef class _Packer:
     cdef list kept  # What the spans point into, if no entry keeps it.
     cdef size_t shared, copied, weight
 
-    def __cinit__(self, policy, bint may_copy):
+    def __cinit__(self, Policy policy, bint may_copy):
         self.policy, self.may_copy, self.snapshot_from = policy, may_copy, policy.snapshot_from
         self.regions, self.carried, self.kept, self.is_far = [], [], [], policy.far
 
@@ -102,12 +108,15 @@ cdef class _Packer:
         for entry in encoded.entries:
             way = ways[index]
             index += 1
-            if type(way) is tuple:
-                self.pass_live(entry, way, placed)
+            group = aliases.get(entry) if aliases else None
+            if type(way) is Region:
+                self.pass_shared(entry, way, placed)
+            elif way is LEND:
+                self.lend(entry, group, placed)
             elif not self.may_copy or way is not_dense or way is in_autograd:
                 self.carry(entry, way)
             else:
-                self.copy(entry, way, aliases.get(entry) if aliases else None, placed)
+                self.copy(entry, way, group, placed)
         message = self.assemble(encoded.payload)
         if self.shared:
             totals.bytes_shared += self.shared
@@ -116,78 +125,128 @@ cdef class _Packer:
         return message
 
     cdef list choose_ways(self, entries):
-        """Ask the rule about each entry, and move those that it says to move."""
+        """Ask the rule about each entry, and move those that it says to share."""
         cdef Entry entry
-        cdef list ways = [], busy = None
+        cdef list ways = []
+        cdef bint has_moved = False
         for entry in entries:
-            way = choose(entry, self.policy)
-            if type(way) is not tuple and type(way) is not reason_type:
-                busy = busy or []
-                if entry.storage._cdata in busy or not rule.adopt(entry, way):
-                    busy.append(entry.storage._cdata)
-                else:
-                    self.weight += entry.nbytes
-            ways.append(way)
-        if busy is None:
-            return ways
+            ways.append(way := choose(entry, self.policy))
+            if way is SHARE:
+                share_first(entry, self.policy)
+                has_moved = True
+                self.weight += entry.nbytes
         # A move takes along every view of a storage, even those that came earlier.
-        ways = [choose(entry, self.policy) for entry in entries]
-        return [Reason.BUSY if type(way) is Role else way for way in ways]
+        return [choose(entry, self.policy) for entry in entries] if has_moved else ways
 
     cdef dict find_aliases(self, entries, list ways):
-        """For each entry that is copied, all those of its storage. None if they all differ."""
+        """For each entry that is copied or lent, all those of its storage. None if they all differ.
+
+        If one of them is lent, this changes `ways` so that all are.
+        """
         cdef dict groups = {}, aliases = {}
+        cdef set lent = set()
+        cdef Entry entry
         if len(ways) < 2 or len({<size_t><void*>(<Entry>e).storage for e in entries}) == len(ways):
             return None
         for entry, way in zip(entries, ways):
-            if type(way) is reason_type and way is not not_dense and way is not in_autograd:
+            if type(way) is not Region and way is not not_dense and way is not in_autograd:
                 aliases[entry] = groups.setdefault((id(entry.storage), entry.scope), [])
                 aliases[entry].append(entry)
+                if way is LEND:
+                    lent.add(id(aliases[entry]))
+        for index, entry in enumerate(entries if lent else ()):
+            if id(aliases.get(entry)) in lent:
+                ways[index] = LEND
         return aliases
 
-    cdef pass_live(self, Entry entry, tuple place, dict known):
-        region, role = place
-        tensor = entry.tensor
-        piece = known.get(place)
+    cdef pass_shared(self, Entry entry, Region region, dict known):
+        piece = known.get(region)
         if piece is None:
             if self.is_far:
-                piece = known[place] = self.add_far_file(region, entry.refusal)
+                piece = self.add_far_file(region, entry.refusal)
             else:
-                memory.check_backing(region)
-                piece = known[place] = self.add_region(region, sources[role])
+                if not region.segment.id:
+                    memory.check_backing(region)
+                piece = self.add_region(region, layout.SHARED)
+            known[region] = piece
         flags = layout.AS_PLAIN if entry.is_parameter else 0
-        self.add_view(entry, piece, as_asked, tensor.storage_offset(), None, flags)
+        self.add_view(entry, piece, as_asked, entry.tensor.storage_offset(), None, flags)
         self.shared += entry.nbytes
 
     cdef copy(self, Entry entry, reason, list group, dict placed):
         """`group` has the entries of this storage, and `placed` those whose bytes are in."""
-        cdef size_t address, end
         if reason not in expected:
             totals.fallbacks[reason.value] += 1
-        if entry.is_simple and (group is None or len(group) == 1):
-            address = entry.storage.data_ptr()
-            end = address + <size_t>entry.storage.nbytes()
-            if 0 < address <= entry.address and entry.address + entry.nbytes <= end:
-                piece = self.add_bytes(entry.storage, entry.address, entry.nbytes)
-                flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
-                return self.add_view(entry, piece, reason, 0, None, flags)
+        if _is_simple_and_alone(entry, group):
+            piece = self.add_bytes(entry.storage, entry.address, entry.nbytes)
+            flags = layout.ALONE if entry.nbytes < self.snapshot_from else 0
+            return self.add_view(entry, piece, reason, 0, None, flags)
         if entry not in placed:
-            self.place(group or [entry], placed)
+            self.place(group or [entry], placed, False)
         piece, offset, strides = placed[entry]
         self.add_view(entry, piece, reason, offset, strides, 0)
 
-    cdef place(self, list group, dict placed):
-        """Copy the bytes behind the views of one storage, so that aliases stay aliases."""
+    cdef lend(self, Entry entry, list group, dict placed):
+        if entry not in placed and self.may_copy and not self.is_far:
+            move_if_due(entry.storage, [(<Entry>each).tensor for each in group or (entry,)])
+            if entry.is_simple:
+                entry.fill_from_dlpack()  # Its address may have changed.
+        if _is_simple_and_alone(entry, group):
+            start = entry.address - entry.storage.data_ptr()
+            piece = self.add_loan(entry.storage, [entry.tensor], start, start + entry.nbytes, None)
+            return self.add_view(entry, piece, as_asked, 0, None, 0)
+        if entry not in placed:
+            self.place(group or [entry], placed, True)
+        piece, offset, strides = placed[entry]
+        flags = layout.AS_PLAIN if entry.is_parameter else 0
+        self.add_view(entry, piece, as_asked, offset, strides, flags)
+
+    cdef place(self, list group, dict placed, bint is_lent):
+        """Copy or lend the bytes behind the views of one storage, so that aliases stay aliases."""
         tensors, storage = [entry.tensor for entry in group], group[0].storage
         for span in pieces.plan(tensors, storage):
-            if len(span.members) == 1 and pieces.is_wasteful(span, tensors):
-                placed[group[span.members[0]]] = self.add_compacted(tensors[span.members[0]])
+            members, start, stop = [tensors[i] for i in span.members], span.start, span.stop
+            if len(members) == 1 and pieces.is_wasteful(span, tensors):
+                if is_lent:
+                    compact = pieces.raw(members[0]).contiguous()
+                    piece = self.add_loan(storage, members, start, stop, compact)
+                    placed[group[span.members[0]]] = piece, 0, compact.stride()
+                else:
+                    placed[group[span.members[0]]] = self.add_compacted(members[0])
                 continue
-            piece = self.add_bytes(storage, storage.data_ptr() + span.start, span.stop - span.start)
-            for member in span.members:
-                tensor = tensors[member]
-                offset = max(0, tensor.storage_offset() - span.start // tensor.itemsize)
+            if is_lent and stop > start:
+                piece = self.add_loan(storage, members, start, stop, None)
+            else:
+                piece = self.add_bytes(storage, storage.data_ptr() + start, stop - start)
+            for member, tensor in zip(span.members, members):
+                offset = max(0, tensor.storage_offset() - start // tensor.itemsize)
                 placed[group[member]] = piece, offset, tensor.stride()
+
+    cdef Py_ssize_t add_loan(self, storage, list tensors, start, stop, compact) except -1:
+        cdef Loan loan
+        cdef Py_ssize_t index
+        cdef bint is_near = self.may_copy and not self.is_far
+        if self.loans is None:
+            self.loans = Loans()
+        try:
+            loan = self.loans.add(storage, tensors, start, stop, compact, is_near)
+        except OutOfMemoryError as error:
+            self.loans.close(True)
+            raise NoRoomForCopyError(*error.args) from None
+        owner = storage if loan.original is None else loan.original
+        if is_near:
+            source = layout.DIRECT if loan.way == loans.DIRECT else layout.MIRROR
+            index = self.add_region(loan.block, source)
+            self.weight += loan.nbytes if loan.way == loans.MIRROR else 0
+        elif self.may_copy:
+            index = self.add_bytes(owner, <size_t>loan.source(), loan.nbytes)
+        else:
+            buffer = use(<size_t>loan.source(), loan.nbytes, owner)
+            self.carried.append(torch.frombuffer(buffer, dtype=torch.uint8))
+            index = self.add_piece(Piece(layout.BROUGHT, 0, len(self.carried) - 1, 0))
+        cdef Piece* piece = <Piece*>self.pieces.data + index
+        piece.loan, piece.nbytes = loan.id, loan.nbytes
+        return index
 
     cdef carry(self, Entry entry, reason):
         cdef View view
@@ -195,11 +254,11 @@ cdef class _Packer:
         if not policy.has_carrier:
             raise CarrierNeededError(f"Cannot send a tensor over this connection: {reason.value}.")
         if (policy.far or reason is Reason.AUTOGRAD) and entry.dense:
-            if entry.nbytes >= self.snapshot_from or rule.is_promised(entry, policy):
-                totals.fallbacks[(Reason.FAR if policy.far else reason).value] += 1
-        if policy.adopt_from is None or entry.scope is not None:
+            if entry.nbytes >= self.snapshot_from or is_promised(entry, policy):
+                totals.fallbacks[FAR if policy.far else reason.value] += 1
+        if policy.threshold is None or entry.scope is not None:
             reason = as_asked
-        view = View(0, 0, layout.CARRIED, reason_codes[reason], 0, 0)
+        view = View(len(self.carried), 0, layout.CARRIED, reason_codes[reason], 0, 0)
         write(&self.views, &view, sizeof(view))
         self.sizes.views += 1
         self.carried.append(entry.tensor)
@@ -235,8 +294,8 @@ cdef class _Packer:
         if nbytes < self.snapshot_from or not nbytes:
             return self.add_inline(<char*>address, nbytes, layout.INLINE, nbytes)
         if self.is_far:
-            self.carried.append(memory.array_over(address, nbytes, owner))
-            return self.add_piece(Piece(layout.ATTACHED, len(self.carried) - 1, nbytes))
+            self.carried.append(np.frombuffer(use(address, nbytes, owner), np.uint8))
+            return self.add_piece(Piece(layout.ATTACHED, 0, len(self.carried) - 1, nbytes))
         return self.add_region(self.allocate(pool.copy_of, (address, nbytes)), layout.SNAPSHOT)
 
     cdef tuple add_compacted(self, tensor):
@@ -246,7 +305,7 @@ cdef class _Packer:
             return self.add_bytes(packed, packed.data_ptr(), packed.nbytes), 0, packed.stride()
         region = self.allocate(pool.empty, (raw.nbytes,))
         strides = torch.empty(raw.shape, device="meta").stride()
-        storage = memory.storage_over(region, Role.SNAPSHOT)
+        storage = torch.frombuffer(region.view(), dtype=torch.uint8).untyped_storage()
         memory.view_of(storage, raw.dtype, 0, raw.shape, strides).copy_(raw)
         self.copied += raw.nbytes
         return self.add_region(region, layout.SNAPSHOT), 0, strides
@@ -266,11 +325,11 @@ cdef class _Packer:
         cdef Span span = Span(data, size)
         write(&self.spans, &span, sizeof(span))
         self.sizes.inline_bytes += size
-        return self.add_piece(Piece(source, self.sizes.inline_bytes - size, nbytes))
+        return self.add_piece(Piece(source, 0, self.sizes.inline_bytes - size, nbytes))
 
-    cdef Py_ssize_t add_region(self, region, int source) except -1:
+    cdef Py_ssize_t add_region(self, Region region, int source) except -1:
         self.regions.append(region)
-        return self.add_piece(Piece(source, len(self.regions) - 1, region.nbytes))
+        return self.add_piece(Piece(source, 0, len(self.regions) - 1, region.nbytes))
 
     cdef Py_ssize_t add_piece(self, Piece piece) except -1:
         write(&self.pieces, &piece, sizeof(piece))
@@ -309,7 +368,15 @@ cdef class _Packer:
             out = _append(out, spans[index].address, spans[index].nbytes)
         _append(out, payload, len(payload))
         message.regions, message.carried, message.weight = self.regions, self.carried, self.weight
+        message.loans = self.loans
         return message
+
+
+cdef bint _is_simple_and_alone(Entry entry, list group) except -1:
+    if not entry.is_simple or (group is not None and len(group) > 1):
+        return False
+    cdef size_t address = entry.storage.data_ptr(), end = address + <size_t>entry.storage.nbytes()
+    return 0 < address <= entry.address and entry.address + entry.nbytes <= end
 
 
 cdef inline char* _append(char* out, const char* data, size_t nbytes) noexcept:

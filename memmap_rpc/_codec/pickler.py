@@ -27,6 +27,7 @@ T = TypeVar("T")
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 _PROTOCOL = 4  # What stock RPC uses.
+_LARGE_ARRAY = 128 << 10  # From here on, its bytes travel as a tensor, and not inside the pickle.
 _ARRAY_IS_COPIED = (
     "A NumPy array over shared memory was sent as a copy, so neither side will see the other's "
     "writes. Send its tensor to share the memory, or by_value(array) if a copy is intended."
@@ -111,10 +112,24 @@ class _Pickler(pickle.Pickler):
             return memory.region_of, (_entry_for(obj),)
         if kind is ByValue:
             return self._in_new_scope(obj.value)
-        is_writable = isinstance(obj, np.ndarray) and self.scope is None and obj.flags.writeable
-        if is_writable and memory.is_over_shared(obj):
+        return self._reduce_array(obj) if isinstance(obj, np.ndarray) else NotImplemented
+
+    def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        if self.scope is None and array.flags.writeable and memory.is_over_shared(array):
             warnings.warn(_ARRAY_IS_COPIED, SharingWarning, stacklevel=1)
-        return NotImplemented
+        if (
+            array.nbytes < _LARGE_ARRAY
+            or type(array) is not np.ndarray
+            or array.dtype.hasobject
+            or self.dialect.tensor_at is not None
+            or np.ndarray in self.dialect.dispatch_table
+        ):
+            return NotImplemented
+        order: Any = "F" if array.flags.fnc else "C"
+        packed = np.asarray(array, order=order)
+        buffer: Any = memory.use(packed.ctypes.data, packed.nbytes, packed)
+        entry = Entry(torch.frombuffer(buffer, dtype=torch.uint8), object())
+        return _load_array, (entry, array.shape, array.dtype, order)
 
     def _reduce_code(self, obj: Any) -> Any:
         if obj.__module__ == "__main__" and code.is_interactive():
@@ -191,6 +206,10 @@ def _load_scope(payload: bytes) -> Any:
     unchecked = private.sparse_tensors_to_validate()  # Only torch.load ever empties this.
     unchecked[:] = [tensor for tensor in unchecked if tensor is not value]
     return value
+
+
+def _load_array(data: torch.Tensor, shape: Any, dtype: Any, order: Any) -> np.ndarray[Any, Any]:
+    return np.ndarray(shape, dtype, data.numpy(), order=order)
 
 
 def _entry_for(portable: Portable) -> Entry:

@@ -82,7 +82,7 @@ def _aliases(run: list[Span], tensors: list[torch.Tensor]) -> list[list[Span]]:
 
 
 def _as_array(tensor: torch.Tensor, span: Span) -> np.ndarray:
-    # Not tensor.numpy(), which would bar the storage from being adopted later.
+    # Not tensor.numpy(), which would bar the storage from being moved later.
     buffer = libc.view(tensor.data_ptr(), span.stop - span.start)
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return np.ndarray(tensor.shape, f"V{tensor.itemsize}", buffer, strides=strides)

@@ -7,7 +7,8 @@ cdef class Delivery:
     cdef bytes body
     cdef bint is_spilled
     cdef object handles
-    cdef public object copies, lent
+    cdef public object copies, shared
+    cdef readonly object borrowed
     # These belong to the layers above.
     cdef readonly uint8_t kind
     cdef readonly uint64_t id
@@ -16,4 +17,5 @@ cdef class Delivery:
 
     cpdef load(self, carried=*)
     cdef list tensors(self, Reader* body, carried)
-    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize)
+    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize, carried)
+    cpdef list end_loans(self)

@@ -1,9 +1,9 @@
-import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
+from memmap_rpc._codec.borrowing import Borrowed, Change
 from memmap_rpc._codec.kinds import Reason
 from memmap_rpc._memory import Region
 
@@ -18,8 +18,11 @@ class Delivery:
     scope: Any
     refs: Any
     copies: Sequence[tuple[torch.Tensor, int, Reason]]
-    lent: Sequence[tuple[tuple[int, int, int], weakref.ref[torch.UntypedStorage]]]
+    shared: Sequence[torch.UntypedStorage]
+    borrowed: Sequence[Borrowed]
     def __init__(self, body: bytes, handles: Sequence[_Handle] = ()) -> None: ...
     def hold(self) -> None: ...
     def written_copy(self) -> Reason | None: ...
+    def check_shared(self) -> None: ...
+    def end_loans(self) -> list[Change]: ...
     def load(self, carried: Sequence[torch.Tensor] = ()) -> Any: ...

@@ -1,7 +1,5 @@
 """Turns a message back into a value. Every size and position is checked before it is used."""
 
-import weakref
-
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
@@ -13,14 +11,17 @@ import torch
 from memmap_rpc import _memory as memory
 from memmap_rpc._codec import far_files
 from memmap_rpc._codec.kinds import DTYPES, REASONS
-from memmap_rpc._memory import Role
 from memmap_rpc._util import private
+from memmap_rpc.errors import SharingError
 
-from memmap_rpc._codec cimport layout
+from memmap_rpc._codec cimport layout, loans
+from memmap_rpc._codec.borrowing cimport Borrowed, borrow_region, borrow_value
 from memmap_rpc._codec.buffers cimport malformed, read, skip
 from memmap_rpc._codec.layout cimport Piece, Sizes, View
 from memmap_rpc._codec.values cimport decode_at
 from memmap_rpc._memory.libc cimport copy_bytes
+from memmap_rpc._memory.region cimport Region
+from memmap_rpc._memory.storage cimport PRIVATE, SHARED, make_resizable, storage_in
 
 
 cdef extern from *:
@@ -31,13 +32,7 @@ cdef extern from *:
 cdef object prototypes = memory.prototypes, in_inference_mode = torch.is_inference_mode_enabled
 cdef dict dtypes = {code: (dtype, dtype.itemsize) for code, dtype in DTYPES.items()}
 cdef list reasons = REASONS
-cdef dict roles = {
-    layout.FAR_FILE: Role.SHARED,
-    layout.SNAPSHOT: Role.SNAPSHOT,
-    layout.SHARED: Role.SHARED,
-    layout.LENT: Role.BORROWED,
-    layout.BORROWED: Role.BORROWED,
-}
+cdef object as_shared = memory.as_shared
 
 
 cdef class Delivery:
@@ -45,13 +40,13 @@ cdef class Delivery:
 
     Each of its handles keeps a region from being recycled, and has a method `claim` that leases it.
     From another host, the handles are ZeroMQ's frames instead.
-    For the callee's warnings, `load` fills in `copies`, with a (tensor, version, reason) for each
-    tensor that was copied unasked, and `lent`, with a (block, weak reference to the storage) for
-    each storage that its owner has adopted.
+
+    For the end of a call, `load` fills in three lists. `copies` has a (tensor, version, reason) for
+    each tensor that was copied unasked, `shared` has the shared storages, and `borrowed` the loans.
     """
 
     def __cinit__(self):
-        self.handles = self.copies = self.lent = self.refs = ()
+        self.handles = self.copies = self.shared = self.borrowed = self.refs = ()
         self.body = self.note = b""
 
     def __init__(self, bytes body not None, handles=()):
@@ -72,6 +67,26 @@ cdef class Delivery:
             if (<tuple>copy)[0]._version != (<tuple>copy)[1]:
                 return (<tuple>copy)[2]
         return None
+
+    def check_shared(self):
+        """Raise if the callee has made a shared tensor leave its memory. This lets go of them."""
+        storages, self.shared = self.shared, ()
+        for storage in storages:
+            if not storage.is_shared():
+                raise SharingError(memory.GROWN)
+
+    cpdef list end_loans(self):
+        """Make all that was lent this worker's own. Returns what the lender must write back."""
+        cdef list changes = []
+        borrowed, self.borrowed, failure = self.borrowed, (), None
+        for each in borrowed:
+            try:
+                changes.append((<Borrowed>each).end())
+            except SharingError as error:  # The others must end all the same.
+                failure = str(error)
+        if failure is not None:
+            raise SharingError(failure)
+        return [change for change in changes if change is not None]
 
     cpdef load(self, carried=()):
         """The value that was sent. `carried` has the tensors that came by another transport."""
@@ -98,7 +113,6 @@ cdef class Delivery:
         cdef const char* pieces
         cdef const char* source
         cdef int64_t nbytes, end
-        cdef Py_ssize_t from_carrier = 0
         cdef dict storages = None
         cdef list tensors = [], copies
         read(body, &sizes, sizeof(sizes))
@@ -117,10 +131,9 @@ cdef class Delivery:
                 if view.reason >= len(reasons):
                     malformed("a view has an unknown reason")
                 if view.flags & layout.CARRIED:
-                    if from_carrier >= len(carried):
+                    if view.piece >= len(carried):
                         malformed("a tensor that it names did not come with it")
-                    tensor = carried[from_carrier]
-                    from_carrier += 1
+                    tensor = carried[view.piece]
                 else:
                     kind = dtypes.get(view.dtype)
                     if kind is None or view.piece >= sizes.pieces:
@@ -140,9 +153,9 @@ cdef class Delivery:
                         found = storages.get(view.piece)
                         if found is None:
                             source = pieces + view.piece * sizeof(Piece)
-                            found = self.storage_of(source, inline_data, itemsize)
+                            found = self.storage_of(source, inline_data, itemsize, carried)
                             storages[view.piece] = found
-                        storage, room, segment = <tuple>found
+                        storage, room, origin = <tuple>found
                         if view.offset < 0 or (
                             product_overflows(view.offset, itemsize, &end)
                             or add_overflows(end, nbytes, &end)
@@ -150,8 +163,10 @@ cdef class Delivery:
                         ):
                             malformed("a view is out of bounds")
                         tensor = prototypes[dtype].new().set_(storage, view.offset, shape, strides)
-                        if segment is not None and not view.flags & layout.AS_PLAIN:
-                            memory.as_shared(tensor, segment.name)
+                        if type(origin) is Borrowed:
+                            (<Borrowed>origin).add(tensor, view.flags & layout.AS_PLAIN)
+                        elif origin is not None and not view.flags & layout.AS_PLAIN:
+                            as_shared(tensor, origin.name)
                     _apply_flags(tensor, view.flags)
                 if view.reason:
                     version = 0 if view.flags == layout.ALONE else tensor._version
@@ -162,38 +177,57 @@ cdef class Delivery:
                 ordinary.__exit__(None, None, None)
         return tensors
 
-    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize):
-        """The storage of a piece, its size and, unless it is a copy, its segment."""
+    cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize, carried):
+        """The storage of a piece, its size, and its Borrowed or its segment unless it is a copy."""
         cdef Piece piece
         cdef const char* source
+        cdef Region region = None
+        cdef Borrowed borrowed
         memcpy(&piece, at, sizeof(piece))
         if piece.source == layout.INLINE:
             source = _inline_bytes(inline_data, piece)
             storage = torch.UntypedStorage(piece.nbytes, device="cpu")
             copy_bytes(<char*><size_t>storage.data_ptr(), source, piece.nbytes)
-            return storage, piece.nbytes, None
-        if piece.source == layout.ATTACHED and piece.position < <uint64_t>len(self.handles):
-            buffer = self.handles[piece.position]
-            if not PyObject_CheckBuffer(buffer) or not 0 < <uint64_t>len(buffer) == piece.nbytes:
+        elif piece.source == layout.ATTACHED and piece.position < <uint64_t>len(self.handles):
+            storage = _over_buffer(self.handles[piece.position], piece.nbytes, itemsize)
+        elif piece.source == layout.BROUGHT and piece.position < <uint64_t>len(carried):
+            storage = carried[piece.position].untyped_storage()
+            if storage.nbytes() != piece.nbytes:
                 malformed("its pieces do not match its buffers")
-            storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-            return storage.clone() if storage.data_ptr() % itemsize else storage, piece.nbytes, None
-        if piece.source == layout.FAR_FILE:
+        elif piece.source == layout.FAR_FILE:
             skip(&inline_data, piece.position)
             line = inline_data.data[: inline_data.left].partition(b"\n")[0]
             region = far_files.open_file(line, piece.nbytes)
-        elif piece.source <= layout.BORROWED and piece.position < <uint64_t>len(self.handles):
+        elif piece.source <= layout.MIRROR and piece.position < <uint64_t>len(self.handles):
             region = self.handles[piece.position].claim()
         else:
             malformed("a piece has an unknown source or handle")
-        if region.nbytes != piece.nbytes:
-            malformed("its pieces do not match its handles")
-        storage = memory.storage_over(region, roles[piece.source])
-        if piece.source == layout.LENT:
-            block = region.segment.address, region.slot, region.generation
-            self.lent = self.lent or []
-            self.lent.append((block, weakref.ref(storage)))
-        return storage, piece.nbytes, None if piece.source == layout.SNAPSHOT else region.segment
+        if piece.source >= layout.DIRECT:
+            way = loans.DIRECT if piece.source == layout.DIRECT else loans.MIRROR
+            borrowed = borrow_region(piece.loan, way, region, piece.nbytes)
+        elif region is not None:
+            if region.nbytes != piece.nbytes:
+                malformed("its pieces do not match its handles")
+            if piece.source == layout.SNAPSHOT:
+                return storage_in(region, PRIVATE), piece.nbytes, None
+            self.shared = self.shared or []
+            self.shared.append(storage := storage_in(region, SHARED))
+            return storage, piece.nbytes, region.segment
+        elif piece.loan:
+            borrowed = borrow_value(piece.loan, storage)
+        else:
+            return storage, piece.nbytes, None
+        self.borrowed = self.borrowed or []
+        self.borrowed.append(borrowed)
+        return borrowed.storage, piece.nbytes, borrowed
+
+
+cdef _over_buffer(buffer, uint64_t nbytes, size_t itemsize):
+    if not PyObject_CheckBuffer(buffer) or not 0 < <uint64_t>len(buffer) == nbytes:
+        malformed("its pieces do not match its buffers")
+    storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    make_resizable(storage)
+    return storage.clone() if storage.data_ptr() % itemsize else storage
 
 
 cdef const char* _inline_bytes(Reader inline_data, Piece piece) except NULL:

@@ -1,6 +1,12 @@
 """Switching on, and starting workers: new processes, or the members of a torchrun or SLURM job."""
 
-from memmap_rpc._launch.enabling import disable, enable, ensure_enabled, has_torch_rpc
+from memmap_rpc._launch.enabling import (
+    disable,
+    enable,
+    ensure_enabled,
+    has_torch_rpc,
+    hook_as_run_says,
+)
 from memmap_rpc._launch.environment import read_job
 from memmap_rpc._launch.processes import Report, launch
 from memmap_rpc._launch.workers import init, join_job, rendezvous_file, spawn
@@ -11,6 +17,7 @@ __all__ = [
     "enable",
     "ensure_enabled",
     "has_torch_rpc",
+    "hook_as_run_says",
     "init",
     "join_job",
     "launch",

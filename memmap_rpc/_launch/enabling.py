@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import os
-import warnings
-from typing import Literal
+from typing import Any, Literal
 
 from memmap_rpc import _memory as memory
 from memmap_rpc._codec import DEFAULT_THRESHOLD
-from memmap_rpc._runtime import Settings, choice, choose_as_run_says
-from memmap_rpc.errors import SharingWarning, UnsupportedError
-
-_warned_of_old_torch = False
+from memmap_rpc._runtime import MODES, Settings, choice, choose_as_run_says
+from memmap_rpc.errors import UnsupportedError
 
 
 def has_torch_rpc() -> bool:
@@ -26,7 +24,7 @@ def has_torch_rpc() -> bool:
 
 def enable(
     threshold: int | None = DEFAULT_THRESHOLD,
-    mode: Literal["reference", "copy"] = "reference",
+    mode: Literal["inplace", "copy", "reference"] = "inplace",
     direct: bool = True,
     *,
     max_bytes: int | None = None,
@@ -34,26 +32,30 @@ def enable(
     """Pass tensors through `torch.distributed.rpc` as shared memory. Call it in every worker.
 
     Call it before `init_rpc` or just after; call it again to change the settings. Those also apply
-    to `memmap_rpc.rpc`, which needs no such call.
+    to `memmap_rpc.rpc`, which without this call shares only what was shared by name.
 
     Args:
-        threshold: Plain arguments of at least this many bytes are passed as the same memory.
-            None shares only what is explicitly shared.
-        mode: "copy" sends large plain arguments as private snapshots instead.
+        threshold: Plain arguments of at least this many bytes are large. With None, none is.
+        mode: What happens to a large plain argument. "inplace" lends it for the call, "copy"
+            copies it, and "reference" shares it for good, as `share` would.
         direct: Send torch's calls within this host over memmap_rpc's own connections.
         max_bytes: The most shared memory that this process may allocate.
     """
-    settings = Settings(threshold, mode, direct, max_bytes)
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'inplace', 'copy' or 'reference', not {mode!r}.")
+    _apply(Settings(threshold, mode, direct, max_bytes))
+
+
+def _apply(settings: Settings) -> None:
     if not os.path.isdir("/proc/self/fd"):
         raise UnsupportedError("memmap_rpc needs a mounted /proc. Run `memmap-rpc doctor`.")
     check_torch_rpc()
-    _warn_of_old_torch(settings)
     choice.settings = settings
     if has_torch_rpc():
         from memmap_rpc._torch_rpc import hooks
 
         hooks.install()
-    choice.is_made, memory.pool.max_bytes = True, max_bytes
+    choice.is_made, memory.pool.max_bytes = True, settings.max_bytes
 
 
 def disable() -> None:
@@ -62,6 +64,7 @@ def disable() -> None:
     Until `shutdown`, it goes on answering the workers that are still enabled.
     """
     choice.is_made, memory.pool.max_bytes = False, None
+    choice.settings = dataclasses.replace(choice.settings, mode=None)
     if has_torch_rpc():
         from memmap_rpc._torch_rpc import hooks
 
@@ -70,9 +73,17 @@ def disable() -> None:
 
 def ensure_enabled() -> None:
     """Enable, with the settings of `memmap-rpc run` if there are any, unless the user has."""
+    if not choice.is_made or choice.settings.mode is None:
+        choose_as_run_says()
+        mode: Any = choice.settings.mode or "inplace"
+        enable(choice.settings.threshold, mode)
+
+
+def hook_as_run_says() -> None:
+    """Speed up torch's RPC. Unless `memmap-rpc run` has a mode, its copies stay copies."""
     if not choice.is_made:
         choose_as_run_says()
-        enable(choice.settings.threshold, choice.settings.mode)  # type: ignore[arg-type]
+        _apply(choice.settings)
 
 
 def check_torch_rpc() -> None:
@@ -80,15 +91,3 @@ def check_torch_rpc() -> None:
         from memmap_rpc._torch_rpc import internals
 
         internals.check()
-
-
-def _warn_of_old_torch(settings: Settings) -> None:
-    global _warned_of_old_torch
-    if not (memory.CAN_MOVE or _warned_of_old_torch or settings.for_arguments.adopt_from is None):
-        _warned_of_old_torch = True
-        warnings.warn(
-            "This release of torch cannot move a storage, so large plain arguments are sent as "
-            "copies. Only explicit sharing works: use the result of memmap_rpc.share().",
-            SharingWarning,
-            stacklevel=3,
-        )

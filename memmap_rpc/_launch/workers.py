@@ -70,7 +70,7 @@ def spawn(
         raise ValueError(f"names must be {world_size} different strings, not {names!r}.")
     if torch_rpc:
         enabling.check_torch_rpc()
-    settings = choice.settings if choice.is_made else None
+    settings = choice.settings if choice.is_made and choice.settings.mode else None
     with rendezvous_file() as rendezvous:
         worker_args = (rendezvous, list(names), threads, settings, torch_rpc, fn, args)
         return processes.launch(_worker, names, worker_args, timeout)
@@ -100,11 +100,11 @@ def _worker(
     torch.set_num_threads(threads)
     if settings is not None:
         enabling.enable(**dataclasses.asdict(settings))
+    enabling.ensure_enabled()
     path, info = f"/proc/self/fd/{rendezvous}", WorkerInfo(names[rank], rank)
     if torch_rpc := torch_rpc and enabling.has_torch_rpc():
         from memmap_rpc._torch_rpc import jobs
 
-        enabling.ensure_enabled()
         jobs.join_locally(info.name, rank, len(names), f"file://{path}", None)
     store = dist.FileStore(path, -1)
     lifetime.join(store, None, info, len(names), TensorPipeRpcBackendOptions(), _STARTING_SECONDS)
@@ -153,6 +153,7 @@ def join_job(
     own_options = TensorPipeRpcBackendOptions(rpc_timeout=timeout) if options is None else options
     torch_rpc = torch_rpc and enabling.has_torch_rpc()
     torch_rpc &= not isinstance(options, TensorPipeRpcBackendOptions)
+    enabling.ensure_enabled()
     with _meeting_in_time(job, timeout):
         limit = datetime.timedelta(seconds=timeout)
         store = next(dist.rendezvous(job.url, job.rank, job.world_size, timeout=limit))[0]
@@ -167,7 +168,6 @@ def join_job(
             if torch_rpc:
                 from memmap_rpc._torch_rpc import jobs
 
-                enabling.ensure_enabled()
                 place = store, job.rank, job.world_size
                 info = stack.enter_context(jobs.joined(name, place, timeout, backend, options))
             yield info

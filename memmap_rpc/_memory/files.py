@@ -5,10 +5,14 @@ from __future__ import annotations
 import errno
 import os
 import re
+import weakref
 from typing import NamedTuple
 
+import torch
+
 from memmap_rpc._memory import libc, segments
-from memmap_rpc._memory.segment import DELETED, Region
+from memmap_rpc._memory.region import Region
+from memmap_rpc._memory.segment import DELETED
 from memmap_rpc.errors import SharingError
 
 # How tensordict names the file of a nameless tensor, just before it unlinks it.
@@ -28,7 +32,59 @@ class Mapping(NamedTuple):
         return self.is_shared and _NAMELESS.search(self.path) is not None
 
 
-def mapping_at(address: int) -> Mapping | None:
+class _Found(NamedTuple):
+    """The result of looking for the file behind a storage, valid until the storage moves."""
+
+    address: int
+    nbytes: int
+    region: Region | None
+
+
+def region_of(storage: torch.UntypedStorage, *, expected: bool) -> Region | None:
+    """The region of a storage that torch or tensordict put in a shared file; else None.
+
+    `expected` says that the storage belongs to a MemoryMappedTensor, so that any file counts,
+    and one that cannot be shared is an error.
+    """
+    address = storage.data_ptr()
+    if address % libc.PAGE and not (expected or storage.is_shared()):  # No mapping starts there.
+        return None
+    if (found := _found_for(storage)) and (found.region or not expected):
+        return found.region
+    region = None
+    mapping = _mapping_at(address) if storage.nbytes() else None
+    if mapping and (
+        expected or mapping.is_nameless_tensor or (mapping.is_shared and storage.is_shared())
+    ):
+        region = _region_behind(mapping, storage.nbytes())
+        region.segment.origins[region.offset, region.nbytes] = weakref.ref(storage)
+    vars(storage)["_memmap_rpc_found"] = _Found(address, storage.nbytes(), region)
+    return region
+
+
+def origin_of(region: Region) -> torch.UntypedStorage | None:
+    """The storage that `region_of` found this range for, if that still lies there."""
+    reference = region.segment.origins.get((region.offset, region.nbytes))
+    origin: torch.UntypedStorage | None = reference() if reference else None
+    return origin if origin is not None and _found_for(origin) else None
+
+
+def _found_for(storage: torch.UntypedStorage) -> _Found | None:
+    found: _Found | None = getattr(storage, "_memmap_rpc_found", None)
+    return found if found and found[:2] == (storage.data_ptr(), storage.nbytes()) else None
+
+
+def is_torchs_alone(storage: torch.UntypedStorage) -> bool:
+    """Whether only `share_memory_()` has shared it, and not `share` or a file."""
+    is_asked_for = hasattr(storage, "_memmap_rpc_asked_for")
+    return storage.is_shared() and storage.filename is None and not is_asked_for
+
+
+def note_asked_for(storage: torch.UntypedStorage) -> None:
+    vars(storage)["_memmap_rpc_asked_for"] = True
+
+
+def _mapping_at(address: int) -> Mapping | None:
     """The file that is mapped at `address`, if there is one. This takes most of a millisecond."""
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
@@ -48,7 +104,7 @@ def mapping_at(address: int) -> Mapping | None:
     )
 
 
-def region_behind(mapping: Mapping, nbytes: int) -> Region:
+def _region_behind(mapping: Mapping, nbytes: int) -> Region:
     """The `nbytes` of the file behind `mapping`, with a descriptor that can be passed on."""
     if not mapping.is_shared:
         raise SharingError(

@@ -8,19 +8,15 @@ from multiprocessing import context, reduction
 from typing import Any, NoReturn
 
 from memmap_rpc._memory import segments
-from memmap_rpc._memory.arena import Arena
-from memmap_rpc._memory.segment import Region
+from memmap_rpc._memory.region import Region, in_arena
 
 # Arena id (0 for an ordinary file), slot, generation, offset and length in bytes.
 Handle = tuple[int, int, int, int, int]
 
 
 def handle_of(region: Region) -> Handle:
-    segment = region.segment
-    if isinstance(segment, Arena):
-        return segment.id, region.slot, region.generation, region.offset, region.nbytes
     check_backing(region)
-    return 0, 0, 0, region.offset, region.nbytes
+    return region.segment.id, region.slot, region.generation, region.offset, region.nbytes
 
 
 def check_backing(region: Region) -> None:
@@ -31,7 +27,7 @@ def check_backing(region: Region) -> None:
 
 def claim(fd: int, handle: Handle) -> Region:
     """Check `handle` against the file that `fd` opens, and hold the region that it names."""
-    return segments.lease(fd, *handle) if handle[0] else segments.map_file(fd, *handle[3:])
+    return in_arena(fd, *handle[1:]) if handle[0] else segments.map_file(fd, *handle[3:])
 
 
 class Portable:
@@ -50,7 +46,7 @@ class Portable:
 
 def _reduce_for_multiprocessing(portable: Portable) -> tuple[Any, ...]:
     region = portable.region
-    handle, fd = handle_of(region), region.segment.secure([region.slot])
+    handle, fd = handle_of(region), region.secure()
     try:
         return _arrive, (reduction.DupFd(fd), handle)
     finally:

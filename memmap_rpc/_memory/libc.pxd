@@ -8,7 +8,7 @@ cdef extern from "Python.h":
 
 
 cdef extern from "<fcntl.h>" nogil:
-    enum: F_RDLCK, F_WRLCK, F_UNLCK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW
+    enum: F_RDLCK, F_WRLCK, F_UNLCK, F_OFD_GETLK, F_OFD_SETLK
 
 
 cdef class Descriptor:
@@ -19,6 +19,10 @@ cdef class Descriptor:
     cpdef close(self)
 
 
+cdef unsigned long epoch
+
 cdef int set_lock(int fd, int command, short kind, long long start, long long length) noexcept nogil
 cdef void copy_bytes(char* target, const char* source, size_t nbytes) noexcept
 cdef int fail(str call) except -1
+cdef bint punch_hole(int fd, long offset, long nbytes) noexcept
+cdef void begin_epoch() noexcept

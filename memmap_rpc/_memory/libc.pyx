@@ -11,10 +11,7 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.string cimport memcpy, memset
 from posix.fcntl cimport fcntl, flock
-from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ,
-    PROT_WRITE, madvise, mmap, munmap,
-)
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close as close_fd
 
@@ -82,30 +79,10 @@ def round_up(value, step=PAGE):
 
 def map_shared(int fd, size_t nbytes):
     """Map a file for writing. Unlike `mmap.mmap`, this keeps no descriptor of its own."""
-    return _map(0, nbytes, MAP_SHARED, fd, 0)
-
-
-def map_over(size_t address, size_t nbytes, int fd=-1, long offset=0):
-    """Replace pages by a copy-on-write view of a file or, without one, by untouched memory."""
-    cdef int source = MAP_ANONYMOUS if fd < 0 else MAP_NORESERVE
-    _map(address, nbytes, MAP_PRIVATE | MAP_FIXED | source, fd, offset)
-
-
-cdef size_t _map(size_t address, size_t nbytes, int flags, int fd, long offset) except 0:
-    cdef void* start
-    if address:  # Replacing pages frees the old ones, which takes a while.
-        with nogil:
-            start = mmap(<void*>address, nbytes, PROT_READ | PROT_WRITE, flags, fd, offset)
-    else:
-        start = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, flags, fd, offset)
+    cdef void* start = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
     if start == MAP_FAILED:
         fail("mmap")
     return <size_t>start
-
-
-def unmap(size_t address, size_t nbytes):
-    with nogil:
-        munmap(<void*>address, nbytes)
 
 
 def prefault(size_t address, size_t nbytes):
@@ -173,13 +150,12 @@ def reserve(int fd, long offset, long nbytes):
         PyErr_CheckSignals()
 
 
-def punch_hole(int fd, long offset, long nbytes):
-    """Give the pages of part of a file back to the system."""
+cdef bint punch_hole(int fd, long offset, long nbytes) noexcept:
+    """Give the pages of part of a file back to the system. Returns False if it refuses."""
     cdef int result
     with nogil:
         result = fallocate(fd, PUNCH_HOLE_KEEP_SIZE, offset, nbytes)
-    if result < 0:
-        fail("fallocate")
+    return result == 0
 
 
 # Locks on bytes of a file. They belong to an open-file description, and end when it is closed.
@@ -198,17 +174,6 @@ cdef bint _try_lock(int fd, short kind, long long start, long long length) excep
     if set_lock(fd, F_OFD_SETLK, kind, start, length) >= 0:
         return True
     return False if C.errno in (C.EAGAIN, C.EACCES) else fail("fcntl")
-
-
-def wait_for_read_lock(int fd, long long start):
-    cdef int result = set_lock(fd, F_OFD_SETLK, F_RDLCK, start, 1)
-    while result < 0:
-        with nogil:
-            result = set_lock(fd, F_OFD_SETLKW, F_RDLCK, start, 1)
-        if result < 0 and C.errno != C.EINTR:
-            fail("fcntl")
-        if result < 0:
-            PyErr_CheckSignals()
 
 
 def try_read_lock(int fd, long long start):
@@ -233,7 +198,7 @@ def is_locked_by_another(int fd, long long start):
 # Descriptors that a forked child must not keep.
 
 cdef set _open = set()
-cdef unsigned long _epoch = 0  # How many forks this process descends from.
+cdef unsigned long epoch = 0  # How many forks this process descends from.
 
 
 cdef class Descriptor:
@@ -243,14 +208,14 @@ cdef class Descriptor:
     """
 
     def __cinit__(self, int fd):
-        self.number, self.epoch = fd, _epoch
+        self.number, self.epoch = fd, epoch
         _open.add(fd)
 
     def __dealloc__(self):
         _close(self)
 
     cdef int get(self) noexcept:
-        return self.number if self.epoch == _epoch else -1
+        return self.number if self.epoch == epoch else -1
 
     def fileno(self):
         """The descriptor, or -1 once it is closed."""
@@ -261,17 +226,15 @@ cdef class Descriptor:
 
 
 cdef void _close(Descriptor descriptor) noexcept:
-    if descriptor.number >= 0 and descriptor.epoch == _epoch:
+    if descriptor.number >= 0 and descriptor.epoch == epoch:
         _open.discard(descriptor.number)
         close_fd(descriptor.number)
     descriptor.number = -1
 
 
-def _close_inherited():
-    global _epoch
-    _epoch += 1
+cdef void begin_epoch() noexcept:
+    """Call this in a forked child, before any Python code runs."""
+    global epoch
+    epoch += 1
     while _open:
         close_fd(_open.pop())
-
-
-os.register_at_fork(after_in_child=_close_inherited)

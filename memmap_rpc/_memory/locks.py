@@ -7,10 +7,11 @@ import os
 import weakref
 
 from memmap_rpc._memory import libc
-from memmap_rpc._memory.segment import Region, reopen
+from memmap_rpc._memory.region import Region
+from memmap_rpc._memory.segment import reopen
 
 LOCKS_PER_REGION = 1 << 32
-_FIRST_POSITION = 1 << 62  # Beyond every lease.
+_FIRST_POSITION = 1 << 62  # Beyond every seat.
 
 
 class Locks:

@@ -7,6 +7,7 @@ import copy
 import operator
 import os
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
@@ -14,62 +15,43 @@ import numpy as np
 import torch
 from tensordict import MemoryMappedTensor, is_tensor_collection
 
-from memmap_rpc._memory import adoption, files
+from memmap_rpc._memory import files, moves
 from memmap_rpc._memory.pool import pool
-from memmap_rpc._memory.segment import Region
-from memmap_rpc._memory.storage import (
-    PLACE,
-    Role,
-    mapped_region,
-    mark_if_within_shared,
-    place_of,
-    storage_over,
-)
+from memmap_rpc._memory.region import Region
+from memmap_rpc._memory.storage import is_lent, locate, shared_storage
 from memmap_rpc._memory.tensor import as_shared, extent, is_dense, view_of
-from memmap_rpc._util import private
-from memmap_rpc.errors import SharingError
+from memmap_rpc._util import deadlines, private
+from memmap_rpc.errors import SharingError, SharingWarning
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
 
-
-def locate(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[Region, Role] | None:
-    """Where a dense tensor lies in shared memory, and in what role; None if it does not."""
-    if (place := getattr(storage, PLACE, None)) is not None:
-        return place.region, place.role
-    expected = type(tensor) is not torch.Tensor and isinstance(tensor, MemoryMappedTensor)
-    if not expected and storage.resizable() and not storage.is_shared():  # Nearly all leave here.
-        return None
-    if (place := mark_if_within_shared(storage)) is not None:
-        return place.region, place.role
-    region = mapped_region(storage, expected=expected)
-    return None if region is None else (region, Role.SHARED)
+# How long one `share` waits for other threads to reach a wait, before it settles for a copy.
+PATIENCE_SECONDS = 0.05
 
 
 def bytes_of(region: Region) -> torch.Tensor:
     """A region as a tensor, which is the form in which messages carry one."""
-    return view_of(storage_over(region, Role.SHARED), torch.uint8, 0, (region.nbytes,), (1,))
+    return view_of(shared_storage(region), torch.uint8, 0, (region.nbytes,), (1,))
 
 
 def region_of(tensor: torch.Tensor) -> Region:
     """The reverse of `bytes_of`, for a tensor that has arrived."""
-    place = locate(tensor, tensor.untyped_storage())
-    if place is None or place[1] is not Role.SHARED:
+    if (region := locate(tensor, tensor.untyped_storage())) is None:
         raise SharingError("Shared memory arrived as a copy. Call memmap_rpc.enable() everywhere.")
-    return place[0]
+    return region
 
 
 def is_shared(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is shared or adopted memory, or a view of it. A snapshot is neither."""
+    """Whether another worker can see writes to `tensor`: it is shared, or is lent to this call."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"is_shared() takes a tensor, not {type(tensor).__name__}.")
     if not _is_plain_data(tensor):
         return False
     try:
-        place = locate(tensor, tensor.untyped_storage())
+        return is_lent(storage := tensor.untyped_storage()) or locate(tensor, storage) is not None
     except SharingError:
         return False
-    return place is not None and place[1] is not Role.SNAPSHOT
 
 
 def is_over_shared(array: np.ndarray[Any, Any]) -> bool:
@@ -132,7 +114,7 @@ def _create(
         raise TypeError(f"dtype must be a dense torch.dtype, not {dtype!r}.")
     model = torch.empty(shape, dtype=dtype, device="meta")
     region = allocate(model.nbytes) if path is None else files.create_file(path, model.nbytes)
-    tensor = view_of(storage_over(region, Role.SHARED), model.dtype, 0, shape, model.stride())
+    tensor = view_of(shared_storage(region), model.dtype, 0, shape, model.stride())
     return as_shared(tensor, None if path is None else os.path.abspath(path))
 
 
@@ -169,6 +151,7 @@ class _Sharer:
 
     def __init__(self) -> None:
         self._results: dict[int, tuple[Any, Any]] = {}  # Holds each original, so ids stay unique.
+        self._deadline = deadlines.after(PATIENCE_SECONDS)
 
     def visit(self, x: Any) -> Any:
         return self._once(x, self._convert)
@@ -179,12 +162,10 @@ class _Sharer:
         return self._results[id(x)][1]
 
     def _convert(self, x: Any) -> Any:
+        if isinstance(x, torch.nn.Parameter | torch.nn.Module):
+            return x if self._share_in_place(_tensors_of(x)) else self._shared_duplicate(x)
         if isinstance(x, torch.Tensor):
             return self._tensor(x)
-        if isinstance(x, torch.nn.Module):
-            for tensor in (*x.parameters(), *x.buffers()):
-                self._share_in_place(tensor)
-            return x
         if _is_batch(x):
             return x.apply(self.visit, propagate_lock=True, filter_empty=False)
         if isinstance(x, dict | list):
@@ -203,48 +184,74 @@ class _Sharer:
         return x
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, torch.nn.Parameter):
-            self._share_in_place(tensor)
-            return tensor
         if type(tensor) is not torch.Tensor and not isinstance(tensor, MemoryMappedTensor):
             raise SharingError(
                 f"Cannot share a {type(tensor).__name__}: subclasses are sent as copies. "
                 "Share tensor.as_subclass(torch.Tensor)."
             )
-        alias = self._shared_alias(tensor)
-        in_place = alias.untyped_storage() is tensor.untyped_storage()
-        if in_place and type(tensor) is not torch.Tensor:
+        if not self._share_storage(tensor):
+            alias = self._copy_of(tensor)
+        elif type(tensor) is torch.Tensor:
+            alias = tensor.detach()
+        else:
             return tensor
         return as_shared(alias.requires_grad_(tensor.requires_grad))
 
-    def _share_in_place(self, tensor: torch.Tensor) -> None:
-        alias = self._shared_alias(tensor)
-        if alias.untyped_storage() is not tensor.untyped_storage():
-            tensor.data = alias
-
-    def _shared_alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A new plain tensor with the values of `tensor`, in shared memory."""
+    def _share_storage(self, tensor: torch.Tensor) -> bool:
+        """Returns whether the tensor's own storage is shared now."""
         if torch.nn.parameter.is_lazy(tensor) or not _is_plain_data(tensor):
             raise SharingError(
                 f"Cannot share a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}: "
                 "only dense, initialized CPU tensors can be shared."
             )
-        storage = tensor.untyped_storage()
-        extent(tensor, storage)
-        if locate(tensor, storage) is None or place_of(storage):
-            stays = id(storage) in self._results or adoption.obstacle(tensor)
-            if stays or adoption.adopt(tensor, Role.SHARED) is None:
-                return self._rebased(tensor, self._once(storage, _shared_copy))
-        return torch.Tensor.detach(tensor)
+        extent(tensor, storage := tensor.untyped_storage())
+        if locate(tensor, storage) is not None:
+            files.note_asked_for(storage)
+            return True
+        has_a_copy = id(storage) in self._results
+        return not has_a_copy and moves.share_in_place(tensor, storage, self._deadline) is None
 
-    @staticmethod
-    def _rebased(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-        offset = int(tensor.storage_offset())
-        alias = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
-        private.set_conj(alias, tensor.is_conj())
-        private.set_neg(alias, tensor.is_neg())
-        return alias
+    def _share_in_place(self, tensors: list[torch.Tensor]) -> bool:
+        """Share the tensors as the objects that they are, if no write to them can be lost."""
+        stuck = [tensor for tensor in tensors if not self._share_storage(tensor)]
+        storages = {id(storage): storage for storage in map(torch.Tensor.untyped_storage, stuck)}
+        copies = {
+            key: self._results.get(key) or (storage, shared_storage(pool.empty(storage.nbytes())))
+            for key, storage in storages.items()
+        }
+        aliases = [(t, _rebased(t, copies[id(t.untyped_storage())][1])) for t in stuck]
+        if stuck and not moves.rebind([*copies.values()], aliases, self._deadline):
+            return False
+        self._results.update(copies)
+        return True
+
+    def _shared_duplicate(self, x: Any) -> Any:
+        warnings.warn(
+            f"share() returned a copy of this {type(x).__name__}, because {moves.BUSY}. Use the "
+            "result, or call share() before other threads start.",
+            SharingWarning,
+            stacklevel=5,
+        )
+        duplicate = copy.deepcopy(x)
+        for old, new in zip(_tensors_of(x), _tensors_of(duplicate), strict=True):
+            new.data = torch.Tensor.detach(old) if self._share_storage(old) else self._copy_of(old)
+        return duplicate
+
+    def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _rebased(tensor, self._once(tensor.untyped_storage(), _shared_copy))
+
+
+def _tensors_of(x: torch.Tensor | torch.nn.Module) -> list[torch.Tensor]:
+    return [x] if isinstance(x, torch.Tensor) else [*x.parameters(), *x.buffers()]
+
+
+def _rebased(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    offset = int(tensor.storage_offset())
+    alias = view_of(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
+    private.set_conj(alias, tensor.is_conj())
+    private.set_neg(alias, tensor.is_neg())
+    return alias
 
 
 def _shared_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    return storage_over(pool.copy_of(storage.data_ptr(), storage.nbytes()), Role.SHARED)
+    return shared_storage(pool.copy_of(storage.data_ptr(), storage.nbytes()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -21,6 +22,9 @@ class SharedTensor(MemoryMappedTensor):
     Its base class pickles as a file name and an index. This one saves, pickles and copies as data.
     """
 
+    # Only a lent tensor has this. It lists those that become plain tensors when the loan ends.
+    _on_loan: list[weakref.ref[torch.Tensor]] | None = None
+
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._rewrap(torch.Tensor.__getitem__(self, index))
 
@@ -35,11 +39,24 @@ class SharedTensor(MemoryMappedTensor):
         return tuple(map(self._rewrap, parts))
 
     def detach(self) -> torch.Tensor:
-        return self._rewrap(torch.Tensor.detach(self))
+        alias = torch.Tensor.detach(self)
+        if self._on_loan is None or torch.compiler.is_compiling():
+            return self._rewrap(alias)
+        return as_lent(alias, self._on_loan)  # nn.Parameter needs an alias of the same type.
+
+    def resize_(self, *size: Any, **options: Any) -> torch.Tensor:
+        resized = torch.empty(0, dtype=self.dtype, device="meta").resize_(*size, **options)
+        if self.storage_offset() * self.itemsize + resized.nbytes > self.untyped_storage().nbytes():
+            raise SharingError(
+                f"Cannot resize a shared or lent tensor to {tuple(resized.shape)}: its storage "
+                "cannot grow. Resize a clone()."
+            )
+        return super().resize_(*size, **options)
 
     def _rewrap(self, result: torch.Tensor) -> torch.Tensor:
         if (
             not torch.compiler.is_compiling()
+            and self._on_loan is None
             and result is not self
             and type(result) is torch.Tensor
             and private.is_alias_of(result, self)
@@ -57,6 +74,7 @@ class SharedTensor(MemoryMappedTensor):
         # torch.save take for a foreign type. Make the alias a real Parameter instead.
         if value:
             self.__dict__.pop("_filename", None)
+            self.__dict__.pop("_on_loan", None)
             self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
     def _as_plain(self) -> torch.Tensor:
@@ -85,6 +103,20 @@ def as_shared(tensor: torch.Tensor, filename: str | None = None) -> SharedTensor
     if filename is not None:
         vars(tensor)["_filename"] = filename
     return cast(SharedTensor, tensor)
+
+
+def as_lent(tensor: torch.Tensor, on_loan: list[weakref.ref[torch.Tensor]]) -> SharedTensor:
+    """The same, until `end_loan` is called with this list."""
+    vars(tensor)["_on_loan"] = on_loan
+    on_loan.append(weakref.ref(tensor))
+    return as_shared(tensor)
+
+
+def end_loan(on_loan: list[weakref.ref[torch.Tensor]]) -> None:
+    for reference in on_loan:
+        if type(tensor := reference()) is SharedTensor:
+            vars(tensor).pop("_on_loan", None)
+            tensor.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 @functools.cache

@@ -7,8 +7,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 
-from memmap_rpc._memory import segments
-from memmap_rpc._memory.arena import lock
+from memmap_rpc._memory import arena, segments
 from memmap_rpc._memory.pool import pool
 
 
@@ -38,7 +37,7 @@ class Stats:
     bytes_shared: int
     """Bytes of tensors sent as the same memory."""
     bytes_copied: int
-    """Bytes that memmap_rpc copied in order to send them: adoptions, snapshots, small tensors."""
+    """Bytes that memmap_rpc copied in order to send them: moves, mirrors, snapshots, small ones."""
     bytes_pooled: int
     """Shared memory that this process allocated and has not given back, whether idle or in use."""
     bytes_live: int
@@ -67,14 +66,11 @@ os.register_at_fork(after_in_child=lambda: _Totals.__init__(totals))
 
 def stats() -> Stats:
     """A frozen record of what this process has shared, copied and kept."""
-    with lock:
-        live = sum(arena.resident[slot] for arena in segments.arenas() for slot in arena.holds)
-        pooled = pool.committed
     return Stats(
         bytes_shared=totals.bytes_shared,
         bytes_copied=totals.bytes_copied,
-        bytes_pooled=pooled,
-        bytes_live=live,
+        bytes_pooled=pool.committed,
+        bytes_live=arena.bytes_held(),
         direct_calls=totals.direct_calls,
         tensorpipe_calls=totals.tensorpipe_calls,
         fallbacks=_Counts(totals.fallbacks),

@@ -4,7 +4,7 @@ from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 from memmap_rpc._memory.waits cimport is_readable
 
-VERSION = 2
+VERSION = 3
 
 
 class CutOffError(ClosedError, PeerError):

@@ -15,6 +15,7 @@ cdef class Connection(Channel):
     cdef Imports imports
     cdef uint64_t losses  # How often the other end was known to have lost descriptors.
     cdef bint is_cut, will_sweep
+    cdef bint is_watched  # Then so is the other end, which takes in descriptors as they come.
 
     cdef map_rings(self, int fd, bint is_opener)
     cdef bint try_send(self, Message message) except -1

@@ -35,6 +35,9 @@ cdef extern from "<sys/socket.h>" nogil:
 cdef bytes GREETING = b"%cmrpc" % packets.HELLO
 cdef double SWEEP_SECONDS = 1.0
 cdef size_t FILE_BYTES = 2 * ring.RING_BYTES
+# The kernel refuses all of a user's sends once `ulimit -n` descriptors are in transit. So those that
+# wait for one stopped worker must stay far below that.
+cdef uint64_t MAX_IN_TRANSIT = 64, NONE = -1
 
 
 cdef struct Header:
@@ -65,6 +68,7 @@ cdef class Connection(Channel):
         return self.socket.get()
 
     def watch(self, pool, callback):
+        self.is_watched = True
         return pool.watch(self.socket.get(), callback)
 
     def open(self, bytes label=b""):
@@ -116,6 +120,8 @@ cdef class Connection(Channel):
         finally:
             if was_collecting:
                 PyGC_Enable()
+            if self.exports.dropped:
+                self.exports.dropped.clear()
 
     cdef bint write(self, Message message) except -1:
         """Without a message, this tells the other end only which descriptors it can close."""
@@ -142,8 +148,10 @@ cdef class Connection(Channel):
         if regions and self.losses != load64(&self.outgoing.control.losses):
             self.losses = load64(&self.outgoing.control.losses)
             exports.evict(False)
-        if regions and not exports.announce(self.socket.get(), regions):
-            return False
+        if regions:
+            limit = load64(&self.outgoing.control.descriptors_read) + MAX_IN_TRANSIT
+            if not exports.announce(self.socket.get(), regions, limit if self.is_watched else NONE):
+                return False
         cdef Writer handles = Writer(NULL, 0, 0)
         try:
             for region in regions:
@@ -189,12 +197,14 @@ cdef class Connection(Channel):
         cdef bint was_collecting = PyGC_Disable()
         try:
             self.outgoing.shrink()
-            self.exports.evict(True)
+            if self.outgoing.is_drained():  # Or a stopped reader would be sent them again and again.
+                self.exports.evict(True)
             if self.exports.evicted and self.write(None):
                 self.wake()
         finally:
             if was_collecting:
                 PyGC_Enable()
+        self.exports.dropped.clear()
         if self.exports.by_segment or self.exports.evicted or self.outgoing.is_bloated:
             self.will_sweep = True
             timer.call_later(SWEEP_SECONDS, self._sweep)
@@ -237,8 +247,10 @@ cdef class Connection(Channel):
                 self.on_hello(packet[:size], descriptors)
             elif packet[0] != packets.SEGMENTS:
                 malformed("a packet is of an unknown kind")
-            elif not self.imports.add(packet + 1, size - 1, descriptors):
-                store64(&self.incoming.control.losses, self.incoming.control.losses + 1)
+            else:
+                if not self.imports.add(packet + 1, size - 1, descriptors):
+                    store64(&self.incoming.control.losses, self.incoming.control.losses + 1)
+                store64(&self.incoming.control.descriptors_read, self.imports.count)
 
     cdef on_hello(self, bytes packet, list descriptors):
         if not packet.startswith(GREETING) or len(packet) == len(GREETING):
@@ -275,7 +287,7 @@ cdef class Connection(Channel):
             if self.incoming is None or self.is_closed() or not self.incoming.has_record():
                 break
             was_collecting = PyGC_Disable()
-            evicted = []  # Dropping a segment runs Python code, so that comes last.
+            evicted = []  # Dropping a segment lets go of the GIL, so that comes last.
             try:
                 delivery = self.read(evicted)
             finally:

@@ -23,7 +23,7 @@ from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
 from memmap_rpc._net cimport libzmq
 from memmap_rpc._net.channel cimport Channel
-from memmap_rpc._net.libzmq cimport Assembly, Frame, Loan
+from memmap_rpc._net.libzmq cimport Assembly, Frame, Outflow
 
 # The first byte of a message. One without any only shows the sender whether the way is open.
 MESSAGE, REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = b"M", b"R", b"H", b"C", b"P", b"W"
@@ -117,7 +117,7 @@ cdef class Socket:
             finally:
                 self.is_handling = False
 
-    cdef bint send(self, bytes route, bytes first, list buffers, Loan loan) except -1:
+    cdef bint send(self, bytes route, bytes first, list buffers, Outflow outflow) except -1:
         """Returns False if there is no room. Raises ConnectionError if the other end is gone."""
         cdef int error = -1 if self.is_closed else 0
         cdef bint was_collecting = PyGC_Disable()
@@ -127,7 +127,7 @@ cdef class Socket:
             if not error:
                 error = libzmq.send(self.handle, first, len(first), bool(buffers))
             if buffers and not error:
-                libzmq.send_lent(self.handle, buffers, loan)
+                libzmq.send_in_place(self.handle, buffers, outflow)
         finally:
             if was_collecting:
                 PyGC_Enable()
@@ -188,7 +188,7 @@ cdef class FarConnection(Channel):
     cdef put(self, Message message, double deadline):
         cdef Header header = Header(c"M", message.kind, len(message.note), message.id)
         cdef bytes first = (<char*>&header)[: sizeof(header)] + message.note + message.body
-        cdef Loan loan = Loan() if message.carried else None
+        cdef Outflow outflow = Outflow() if message.carried else None
         cdef list whole = [], large = []
         for data in message.carried:
             whole.append(data if len(data) <= MAX_WHOLE_BYTES else None)
@@ -202,24 +202,24 @@ cdef class FarConnection(Channel):
                 for start in range(0, len(data), PIECE_BYTES):
                     header = Header(c"A", start == 0 and data is large[0], 0, len(data))
                     piece = [data[start : start + PIECE_BYTES]]
-                    while not self.try_send((<char*>&header)[: sizeof(header)], piece, loan):
+                    while not self.try_send((<char*>&header)[: sizeof(header)], piece, outflow):
                         _pause(deadline)
-            while (self.is_sending_pieces and not large) or not self.try_send(first, whole, loan):
+            while (self.is_sending_pieces and not large) or not self.try_send(first, whole, outflow):
                 _pause(deadline)
             message.is_sent = True
         finally:
             if large:
                 self.is_sending_pieces = False
-            if loan is not None:  # Until a tensor has left, a change to it would go along.
-                loan.await_return(deadline if message.is_sent else 0)
+            if outflow is not None:  # Until a tensor has left, a change to it would go along.
+                outflow.await_return(deadline if message.is_sent else 0)
 
-    cdef bint try_send(self, bytes first, list buffers, Loan loan) except -1:
+    cdef bint try_send(self, bytes first, list buffers, Outflow outflow) except -1:
         if self.refusal:
             raise PeerError(self.refusal)
         if self.has_hung_up or self.is_closed():
             raise self.ending()
         try:
-            return self.is_open and self.socket.send(self.route, first, buffers, loan)
+            return self.is_open and self.socket.send(self.route, first, buffers, outflow)
         except ConnectionError:
             raise self.ending() from None
 

@@ -20,7 +20,7 @@ cdef class Assembly:
     cdef add(self, Frame piece)
 
 
-cdef class Loan:
+cdef class Outflow:
     cdef uint32_t out
     cdef list buffers
 
@@ -30,4 +30,4 @@ cdef class Loan:
 cdef bint is_readable(void* socket) noexcept
 cdef Frame receive(void* socket)
 cdef int send(void* socket, const char* data, size_t size, bint has_more) noexcept
-cdef int send_lent(void* socket, list buffers, Loan loan) except -1
+cdef int send_in_place(void* socket, list buffers, Outflow outflow) except -1

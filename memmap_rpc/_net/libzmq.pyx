@@ -47,8 +47,8 @@ ctypedef void* (*Data)(Part* part) noexcept
 cdef Data msg_data = <Data>_find("zmq_msg_data")
 ctypedef size_t (*Size)(Part* part) noexcept
 cdef Size msg_size = <Size>_find("zmq_msg_size")
-ctypedef int (*Lend)(Part* part, void* data, size_t size, Release release, void* hint) noexcept
-cdef Lend msg_init_data = <Lend>_find("zmq_msg_init_data")
+ctypedef int (*Wrap)(Part* part, void* data, size_t size, Release release, void* hint) noexcept
+cdef Wrap msg_init_data = <Wrap>_find("zmq_msg_init_data")
 ctypedef int (*Send)(void* socket, const void* data, size_t size, int flags) noexcept
 cdef Send send_copy = <Send>_find("zmq_send")
 ctypedef int (*Get)(void* socket, int option, void* value, size_t* size) noexcept
@@ -104,7 +104,7 @@ cdef class Assembly:
         self.filled += piece.size
 
 
-cdef class Loan:
+cdef class Outflow:
     """NumPy arrays that ZeroMQ reads where they lie. This keeps them until it has done so."""
 
     def __cinit__(self):
@@ -158,19 +158,19 @@ cdef int send(void* socket, const char* data, size_t size, bint has_more) noexce
     return 0
 
 
-cdef int send_lent(void* socket, list buffers, Loan loan) except -1:
+cdef int send_in_place(void* socket, list buffers, Outflow outflow) except -1:
     """Send the last frames of a message. None stands for an empty one."""
     cdef Part part
     cdef unsigned char[::1] data
     cdef int flags
-    loan.buffers += buffers
+    outflow.buffers += buffers
     for index, data in enumerate(buffers, 1):
         flags = DONTWAIT | (SNDMORE if index < len(buffers) else 0)
         if data is None:
             msg_init(&part)
         else:
-            add32(&loan.out, 1)
-            msg_init_data(&part, &data[0], data.shape[0], _give_back, &loan.out)
+            add32(&outflow.out, 1)
+            msg_init_data(&part, &data[0], data.shape[0], _give_back, &outflow.out)
         while msg_send(&part, socket, flags) < 0 and last_error() == EINTR:
             pass
         msg_close(&part)  # It is empty, unless the connection has just ended.

@@ -49,5 +49,5 @@ cdef extern from * nogil:
 cdef enum:  # The first byte of a packet.
     HELLO = 1  # The protocol's name and version, the sender's label, and the file of the rings.
     WAKE_UP
-    SEGMENTS  # A number for each descriptor that comes with it.
+    SEGMENTS  # An Announcement for each descriptor that comes with it.
     REFUSAL  # Text that says why the sender is hanging up.

@@ -15,8 +15,8 @@ cdef enum:  # How the reader wants to hear of an urgent record.
 cdef struct Control:  # Each part has a cache line to itself.
     uint64_t head, urgent, restart
     uint64_t unused_by_writer[5]
-    uint64_t tail, weight_read, losses
-    uint64_t unused_by_reader[5]
+    uint64_t tail, weight_read, losses, descriptors_read
+    uint64_t unused_by_reader[4]
     uint32_t reader
 
 

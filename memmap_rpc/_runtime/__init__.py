@@ -2,22 +2,22 @@
 
 from memmap_rpc._runtime import autograd, kinds, tracing
 from memmap_rpc._runtime.client import Token, wait_briefly
-from memmap_rpc._runtime.diagnostics import note_kept
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
 from memmap_rpc._runtime.failures import Failure, as_stock, gone, timed_out
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
+from memmap_rpc._runtime.handover import StandIn, leave_with
 from memmap_rpc._runtime.host import Host
-from memmap_rpc._runtime.lending import StandIn, leave_with
 from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.pool import Lane
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
 from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
-from memmap_rpc._runtime.server import execute
-from memmap_rpc._runtime.settings import Settings, choice, choose_as_run_says
+from memmap_rpc._runtime.server import execute, write_back_error
+from memmap_rpc._runtime.settings import MODES, Settings, choice, choose_as_run_says
 
 __all__ = [
     "MIN_THREADS",
+    "MODES",
     "UNSET_TIMEOUT",
     "CallFuture",
     "Failure",
@@ -45,8 +45,8 @@ __all__ = [
     "kinds",
     "later",
     "leave_with",
-    "note_kept",
     "timed_out",
     "tracing",
     "wait_briefly",
+    "write_back_error",
 ]

@@ -5,7 +5,7 @@ import functools
 from libc.math cimport INFINITY
 
 from memmap_rpc._memory import totals
-from memmap_rpc._runtime import failures, kinds, lending, tracing
+from memmap_rpc._runtime import failures, handover, kinds, tracing
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.futures import fail
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT
@@ -119,7 +119,7 @@ cdef class Caller(Client):
         items = ()
         try:
             if refs:
-                items = lending.lend(refs, self, deadline)
+                items = handover.hand_over(refs, self, deadline)
             if manner == REQUEST:
                 return self.request(message, items, deadline, None)
             if manner == START:
@@ -129,7 +129,7 @@ cdef class Caller(Client):
             return self._explained(error)
         finally:
             if items and not message.is_sent:
-                lending.take_back(items, self.runtime)
+                handover.take_back(items, self.runtime)
 
     def _settle(self, future, double timeout, bint keep_type, outcome):
         try:

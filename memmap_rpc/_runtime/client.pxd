@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
+from memmap_rpc._codec.loans cimport Loans
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._memory.waits cimport Spinner
@@ -17,6 +18,7 @@ cdef class Call:
     cdef uint32_t done
     cdef int waiters, sleepers
     cdef object callback
+    cdef Loans loans
     cdef readonly object outcome
     cdef public bint observed
     cdef bint is_service
@@ -52,6 +54,7 @@ cdef class Client:
     cdef request(self, Message message, items, double deadline, Call after)
     cdef Call new_call(self, Message message, double deadline)
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet)
+    cdef flush_soon(self)
     cdef wait(self, Call call)
     cdef lead(self, Call call, bint spins)
     cpdef drain(self)

@@ -7,10 +7,12 @@ the pool. Reading runs no Python code, so Ctrl-C cannot land between a reply and
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t, uint64_t
 
 from memmap_rpc._runtime import kinds
+from memmap_rpc._util import threads, timer
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
 from memmap_rpc._codec.packing cimport Message
@@ -30,6 +32,8 @@ cdef enum:
     MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
 
 cdef int SERVICE = kinds.SERVICE
+cdef double FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride on.
+cdef set resting = threads.resting
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
 # For waits that span several clients. Those go on through callbacks, which cost 0.2 ms when cold.
 cdef Spinner common_spinner = Spinner(4e-3)
@@ -71,6 +75,8 @@ cdef class Call:
             raise
 
     cdef finish(self, outcome):
+        if self.loans is not None:
+            self.loans.close(type(outcome) is Delivery)
         self.outcome = outcome
         store32(&self.done, 1)
         if self.sleepers:
@@ -84,7 +90,8 @@ cdef class Call:
 
     cdef leave_to_pool(self):
         if self.callback is not None:
-            self.client.pool.submit(self._complete, (), self.client.callbacks)
+            lane = None if self.is_service else self.client.callbacks
+            self.client.pool.submit(self._complete, (), lane)
 
 
 @cython.no_gc_clear
@@ -99,7 +106,7 @@ cdef class Token:
         if self.owner is not None and self.owner.dropped is not None:
             self.owner.dropped.append((self.ref, self.number))
             if not self.owner.will_flush:
-                self.owner._flush_soon()
+                self.owner.flush_soon()
 
 
 cdef struct Awaited:
@@ -261,7 +268,7 @@ cdef class Client:
             self.wait(call)
         except BaseException:
             if not call.done:
-                self.pending[call.id] = None
+                self.give_up(call)
             elif type(call.outcome) is Delivery:
                 self.discard(call.outcome)
             raise
@@ -270,7 +277,7 @@ cdef class Client:
     cdef Call new_call(self, Message message, double deadline):
         cdef Call call = Call.__new__(Call)
         call.client, call.id, call.deadline = self, message.id, deadline
-        call.is_service = message.kind == SERVICE
+        call.is_service, call.loans = message.kind == SERVICE, message.loans
         return call
 
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet):
@@ -287,6 +294,8 @@ cdef class Client:
                 message.note = encode((items, drops or ())).payload
             if call is not None:
                 self.pending[call.id] = call
+            if message.loans is not None:
+                message.loans.is_out = True
             connection.put(message, deadline)
             if drops:
                 for _, number in drops:
@@ -297,10 +306,21 @@ cdef class Client:
                 self.pending.pop(call.id, None)
             if drops and not message.is_sent:
                 self.dropped.extend(drops)
-                self._flush_soon()
+                self.flush_soon()
+            if message.loans is not None:
+                message.loans.close(not message.is_sent)
             raise
         finally:
             self.senders -= 1
+
+    cdef flush_soon(self):
+        """A destructor calls this, so it runs no Python code, where a Ctrl-C would be lost."""
+        self.will_flush = True
+        if not self.pool.is_closed:
+            timer.call_later(FLUSH_SECONDS, self._flush)
+
+    def _flush_soon(self):
+        self.flush_soon()
 
     # Receiving.
 
@@ -316,8 +336,10 @@ cdef class Client:
                 may_spin = False
             else:
                 call.sleepers += 1
+                resting.add(thread := PyThread_get_thread_ident())
                 with nogil:
                     futex_wait(&call.done, 0, _wake_by(call.deadline))
+                resting.discard(thread)
                 call.sleepers -= 1
             if not call.done:
                 PyErr_CheckSignals()
@@ -331,6 +353,7 @@ cdef class Client:
         cdef Ring replies = channel.incoming
         cdef Awaited awaited = Awaited(<void*>channel, &call.done)
         cdef bint came = False
+        cdef object thread = PyThread_get_thread_ident()
         self.leader, self.led = call, replies
         a_thread_spins |= spins
         try:
@@ -340,11 +363,13 @@ cdef class Client:
                 replies.ask_for(ring.FUTEX)
             for _ in range(MAX_SPINS):
                 if not (came := _has_news(&awaited)):
+                    resting.add(thread)
                     with nogil:
                         if spins:
                             came = self.spinner.spin_until(_has_news, &awaited)
                         else:
                             futex_wait(&replies.control.reader, ring.FUTEX, _wake_by(call.deadline))
+                    resting.discard(thread)
                 channel.look()
                 self.drain()
                 if call.done or not (spins and came):

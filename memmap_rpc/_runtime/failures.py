@@ -11,6 +11,7 @@ from typing import Any
 
 from memmap_rpc.errors import BrokenError
 
+_PUBLIC_MODULES = "memmap_rpc.errors", "builtins"
 _UNESCAPED = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -34,6 +35,12 @@ class Failure:
         if where:
             text = f"On {where}:\n{text}\n{''.join(traceback.format_tb(error.__traceback__))}"
         return cls(text, kind)
+
+    @classmethod
+    def kept(cls, error: Exception, where: str) -> Failure:
+        """One of the library's own errors, which arrives as its public class."""
+        kind = next(k for k in type(error).__mro__ if k.__module__ in _PUBLIC_MODULES)
+        return cls(f"On {where}:\n{error}", kind, keeps_type=True)
 
     @classmethod
     def reported(cls, error: BaseException, where: str) -> Failure:

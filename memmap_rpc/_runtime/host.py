@@ -9,7 +9,6 @@ from memmap_rpc._codec import Dialect, Encoded, encode
 from memmap_rpc._runtime.autograd import Worker
 from memmap_rpc._runtime.futures import CallFuture
 from memmap_rpc._runtime.refs import Ref
-from memmap_rpc.errors import SharingError
 
 if TYPE_CHECKING:
     from memmap_rpc._runtime.peer import Peer
@@ -23,6 +22,7 @@ class Host:
     dialect = Dialect(ref_types=frozenset({Ref}))
     future_class: type[CallFuture] = CallFuture
     worker: Worker  # Only a host whose calls can be in an autograd context has this.
+    has_carrier = False  # Whether `fetch_elsewhere` works.
     relay: Callable[..., Any] | None = None  # See `execute`.
 
     def default_timeout(self) -> float:
@@ -48,7 +48,4 @@ class Host:
 
     def fetch_elsewhere(self, ref: Ref, timeout: float) -> Any:
         """The value of `ref`, or a Failure, by a transport that can carry any tensor."""
-        raise SharingError(
-            "There was no shared memory for a copy of the result, or it holds a tensor that is "
-            "not a dense CPU one, and there is no other transport to carry it."
-        )
+        raise NotImplementedError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from memmap_rpc import _net as net
 from memmap_rpc._codec import Delivery, Message, decode, encode, pack
 from memmap_rpc._net import CutOffError
-from memmap_rpc._runtime import failures, kinds, lending
+from memmap_rpc._runtime import failures, handover, kinds
 from memmap_rpc._runtime.calls import Caller
 from memmap_rpc._runtime.futures import CallFuture
 from memmap_rpc._runtime.refs import Ref
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from memmap_rpc._runtime.runtime import Runtime
 
 _IDLE_SECONDS = 10.0  # A connection that has had no request for one or two of these is closed.
-_FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride on.
 _RETRY_SECONDS = 0.1
 
 
@@ -98,7 +97,7 @@ class Peer(Caller):
 
     def _receive_refs(self, reply: Delivery) -> None:
         try:
-            reply.refs = lending.receive(decode(reply.note), self.runtime)
+            reply.refs = handover.receive(decode(reply.note), self.runtime)
         finally:
             del self.unopened[reply.id]
 
@@ -204,11 +203,6 @@ class Peer(Caller):
         return self.is_connected and not self.runtime.is_closed
 
     # Tokens.
-
-    def _flush_soon(self) -> None:
-        self.will_flush = True  # First, since the timer may run before this thread goes on.
-        if not self.runtime.is_closed:
-            timer.call_later(_FLUSH_SECONDS, self._flush)
 
     def _flush(self) -> None:
         self.will_flush = False

@@ -20,7 +20,7 @@ from posix.unistd cimport write
 
 import torch
 
-from memmap_rpc._util import timer
+from memmap_rpc._util import threads, timer
 from memmap_rpc._util.threads import start_thread
 
 from memmap_rpc._memory.libc cimport fail
@@ -96,6 +96,9 @@ cdef bint _has_work(void* context) noexcept nogil:
         if (<Channel>watched.channels[index]).may_have_news():
             return True
     return load32(watched.news) != watched.seen
+
+
+cdef set resting = threads.resting
 
 
 cdef Descriptor _opened(int fd, str call):
@@ -189,15 +192,19 @@ cdef class LeaderFollowers:
 
     def _work(self):
         cdef Job job
-        self.threads.add(threading.get_ident())
+        self.threads.add(thread := threading.get_ident())
         torch.init_num_threads()  # Or MKL would ignore `torch.set_num_threads` in this thread.
         try:
+            resting.add(thread)
             while (job := self.next_job()) is not None:
                 self.hand_over()
+                resting.discard(thread)
                 self.run(job)
+                resting.add(thread)
         finally:
             self.free -= 1
-            self.threads.discard(threading.get_ident())
+            resting.discard(thread)
+            self.threads.discard(thread)
             _ring(self.bell)  # If the pool is closed, the next thread must learn that too.
 
     cdef run(self, Job job):

@@ -7,16 +7,16 @@ from types import CoroutineType
 import torch
 
 from memmap_rpc import _net as net
-from memmap_rpc._codec import CarrierNeededError, Policy, Reason
+from memmap_rpc._codec import CarrierNeededError, Policy, Reason, write_back
 from memmap_rpc._memory import SharedTensor
-from memmap_rpc._runtime import coroutines, diagnostics, kinds, lending
+from memmap_rpc._runtime import coroutines, diagnostics, handover, kinds
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.execution import ASYNC_MARK, Later, later
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._runtime.tracing import Scope
 from memmap_rpc._util import deadlines
-from memmap_rpc.errors import PeerError
+from memmap_rpc.errors import OutOfMemoryError, PeerError, SharingError
 
 from memmap_rpc._codec.entries cimport Encoded
 from memmap_rpc._codec.packing cimport Message, pack
@@ -43,16 +43,27 @@ cpdef execute(Delivery request, carried=(), relay=None):
         func, args, kwargs = call[0], call[1], call[2]
         if len(call) > 3:
             relay = request.scope = Scope(*call[3:])
-        if request.lent:
-            diagnostics.check_buffers(request, func, args)
         result = func(*args, **kwargs) if relay is None else relay(func, args, kwargs)
+        if request.shared:
+            request.check_shared()
         if request.copies and (reason := request.written_copy()):
             # In a context, such a write is an in-place layer, whose gradient does go back.
             if request.scope is None or reason is not Reason.GRADIENT:
                 diagnostics.warn_of_write(reason, func, args)
     finally:
-        request.copies = ()
+        request.copies = request.shared = ()
     return result if getattr(func, ASYNC_MARK, None) is None else later(result)
+
+
+def write_back_error(done):
+    """Why a call fails, given the future of its `write_back`. A lender that is gone needs none."""
+    try:
+        problem = done.wait()
+    except PeerError:
+        return None
+    except Exception as error:
+        problem = f"Cannot write back a lent tensor: {error}"
+    return None if problem is None else SharingError(problem)
 
 
 def _unpickling_failure(error):
@@ -96,7 +107,7 @@ cdef class Server:
             raise PeerError("Refused a request of an unknown kind.")
         elif items:
             try:
-                request.refs = lending.receive(items, self._runtime)
+                request.refs = handover.receive(items, self._runtime)
             except Exception as error:  # That fails this request, and not the connection.
                 request.refs = Failure.of(error)
         if kind == REMOTE or kind == STORE:
@@ -148,26 +159,52 @@ cdef class Server:
             result.future.add_done_callback(functools.partial(self._finish, inbox, request))
             return None
         if kind == REMOTE:
-            if request.lent:
-                diagnostics.note_kept(request, result)
-            (<Owned>request.target).set(result)
-            request.target = result = None
-            return self._send(inbox, _created(request), (), True)
+            value, result = [result], None
+            return self._conclude(inbox, request, value, (), True)
         reply, refs = self._reply(inbox, request, result)
-        result = None  # Dropping it may take long, so it comes before the reply.
-        if request.lent:
-            diagnostics.note_kept(request)
-        return self._send(inbox, reply, refs, not refs)
+        result = None  # Dropping it may take long, and may be what frees a lent tensor.
+        return self._conclude(inbox, request, reply, refs, not refs)
 
     def _finish(self, Inbox inbox, Delivery request, done):
         """Answer for an `async_execution` function, in the thread that completes its future."""
         result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self._where)
         if request.kind == REMOTE:
-            (<Owned>request.target).set(result)
+            return self._conclude(inbox, request, [result], (), False)
+        reply, refs = self._reply(inbox, request, result)
+        return self._conclude(inbox, request, reply, refs, False)
+
+    cdef _conclude(self, Inbox inbox, Delivery request, answer, refs, bint is_last):
+        """End the call's loans, and then give its answer: a reply, or a list of a ref's value."""
+        cdef bint has_loans = request.borrowed
+        try:
+            if has_loans and (changes := request.end_loans()):
+                future = self._sender(inbox).serve(write_back, (changes,), 0)
+                resume = functools.partial(self._on_written_back, inbox, request, answer, refs)
+                return future.add_done_callback(resume)
+        except Exception as error:
+            answer, refs = self._answer_with(inbox, request, error), ()
+        self._answer(inbox, request, answer, refs, is_last, has_loans)
+
+    def _on_written_back(self, Inbox inbox, Delivery request, answer, refs, done):
+        if (error := write_back_error(done)) is not None:
+            answer, refs = self._answer_with(inbox, request, error), ()
+        self._answer(inbox, request, answer, refs, False, True)
+
+    cdef _answer_with(self, Inbox inbox, Delivery request, error):
+        failure = Failure.kept(error, self._where)
+        return [failure] if request.kind == REMOTE else self._reply(inbox, request, failure)[0]
+
+    cdef _answer(self, Inbox inbox, Delivery request, answer, refs, bint is_last, bint had_loans):
+        if request.kind != REMOTE:
+            return self._send(inbox, answer, refs, is_last)
+        cdef Owned owned = request.target
+        if had_loans:  # They end for the caller with this reply, which must overtake any fetch's.
             self._send(inbox, _created(request), (), False)
-        else:
-            reply, refs = self._reply(inbox, request, result)
-            self._send(inbox, reply, refs, False)
+            inbox.connection.wake()
+        owned.set(answer.pop())
+        request.target = owned = None
+        if not had_loans:
+            self._send(inbox, _created(request), (), is_last)
 
     def _fetch(self, Inbox inbox, Delivery request):
         cdef Owned owned = request.target
@@ -195,8 +232,13 @@ cdef class Server:
             try:
                 reply = pack(encoded, policy)
             except CarrierNeededError:
+                if not host.has_carrier:
+                    raise
                 encoded, kind = host.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
                 reply = pack(encoded, policy)
+        except OutOfMemoryError as error:
+            encoded, kind = encode(Failure.kept(error, self._where)), RESULT
+            reply = pack(encoded, policy)
         except BaseException as error:
             encoded, kind = encode(Failure.of(error, where=self._where)), RESULT
             reply = pack(encoded, policy)
@@ -207,11 +249,11 @@ cdef class Server:
         items = ()
         try:
             if refs:
-                items = lending.lend(refs, self._sender(inbox), None)
+                items = handover.hand_over(refs, self._sender(inbox), None)
                 reply.note = encode(items).payload
             inbox.answer(reply, is_last)
         except Exception as error:
-            lending.take_back(items, self._runtime)
+            handover.take_back(items, self._runtime)
             refusal = pack(encode(Failure.of(error, where=self._where)), Policy(far=inbox.is_far))
             refusal.kind, refusal.id = RESULT, reply.id
             with contextlib.suppress(*net.ENDED):  # The caller is gone.
@@ -230,7 +272,7 @@ cdef class Server:
         self._runtime.catch_up(giver)
         giver.drain()
         # In this order: a token leaves the first only after it has entered the second.
-        unopened = [lending.tokens_in(_decoded(note)) for note in list(giver.unopened.values())]
+        unopened = [handover.tokens_in(_decoded(note)) for note in list(giver.unopened.values())]
         arrived = set().union(*unopened, owner.held)
         owner.tell(VOID, [gift for gift in gifts if gift[1] not in arrived], deadlines.NEVER)
 

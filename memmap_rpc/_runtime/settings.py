@@ -6,16 +6,17 @@ import dataclasses
 import functools
 import json
 import os
+from typing import Any
 
 from memmap_rpc._codec import DEFAULT_THRESHOLD, Policy
 
-MODES = ("reference", "copy")
+MODES = ("inplace", "copy", "reference")
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     threshold: int | None = DEFAULT_THRESHOLD
-    mode: str = "reference"
+    mode: str | None = None  # None until `enable`, which shares only what was asked for by name.
     direct: bool = True
     max_bytes: int | None = None
 
@@ -26,35 +27,39 @@ class Settings:
                 raise TypeError(f"{name} must be a whole number of bytes or None, not {value!r}.")
             if value is not None and value < 0:
                 raise ValueError(f"{name} cannot be negative: {value}.")
-        if self.mode not in MODES:
-            raise ValueError(f"mode must be 'reference' or 'copy', not {self.mode!r}.")
         if not isinstance(self.direct, bool):
             raise TypeError(f"direct must be True or False, not {self.direct!r}.")
 
     @functools.cached_property
     def for_results(self) -> Policy:
-        threshold = DEFAULT_THRESHOLD if self.threshold is None else self.threshold
-        return Policy(snapshot_from=min(threshold, DEFAULT_THRESHOLD))
+        return self._policy()
 
     @functools.cached_property
     def for_arguments(self) -> Policy:
-        adopt_from = self.threshold if self.mode == "reference" else None
-        return self.for_results._replace(adopt_from=adopt_from)
+        threshold = self.threshold if self.mode in ("inplace", "reference") else None
+        return self._policy(
+            is_call=True, threshold=threshold, by_reference=self.mode == "reference"
+        )
 
     @functools.cached_property
     def for_far_results(self) -> Policy:
-        return Policy(far=True)
+        return self.for_results.on_route(far=True)
 
     @functools.cached_property
     def for_far_arguments(self) -> Policy:
-        return Policy(self.for_arguments.adopt_from, far=True)
+        return self.for_arguments.on_route(far=True)
+
+    def _policy(self, **rule: Any) -> Policy:
+        threshold = DEFAULT_THRESHOLD if self.threshold is None else self.threshold
+        snapshot_from = min(threshold, DEFAULT_THRESHOLD)
+        return Policy(snapshot_from=snapshot_from, is_enabled=self.mode is not None, **rule)
 
 
 class _Choice:
-    """The settings of this process. They outlast `disable`, for those who still call it."""
+    """The settings of this process."""
 
     settings = Settings()
-    is_made = False  # `enable` is in force.
+    is_made = False  # By `enable`, or by `memmap-rpc run` for torch's RPC.
 
 
 choice = _Choice()

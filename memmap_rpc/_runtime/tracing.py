@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memmap_rpc import _memory as memory
-from memmap_rpc._codec import Dialect, Encoded, Message, encode, pack
+from memmap_rpc._codec import Dialect, Encoded, Message, encode, is_same_memory, pack
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.client import Token
@@ -38,8 +37,8 @@ def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float)
     encoded = _traced(context, encode(call, dialect), lambda trace: (*call, trace, hold), dialect)
     message = pack(encoded, to.for_arguments)
     if message.regions and torch.is_grad_enabled():
-        plain = [e.tensor for e in encoded.entries if e.scope is None and not e.needs_grad]
-        context.note_lent(t for t in plain if type(t) is torch.Tensor and memory.is_shared(t))
+        plain = [e for e in encoded.entries if type(e.tensor) is torch.Tensor and not e.needs_grad]
+        context.note_shared(e.tensor for e in plain if is_same_memory(e, to.for_arguments))
     return message, encoded.refs
 
 

@@ -28,7 +28,12 @@ def is_lost_connection(error: Exception) -> bool:
     text = str(error)
     # The second is an assertion of torch's, which trips if the connection fails during a send.
     signs = "this error originated at tensorpipe", "Future marked complete from outside the thread"
-    return any(sign in text for sign in signs) and "On WorkerInfo(" not in text
+    return any(sign in text for sign in signs) and not is_callees(error)
+
+
+def is_callees(error: Exception) -> bool:
+    """Whether the callee itself reported this, and so has finished the call."""
+    return "On WorkerInfo(" in str(error)
 
 
 def named(error: Exception, callee: str) -> BrokenError:

@@ -34,13 +34,17 @@ def to_here(rref: Any, timeout: float = UNSET_TIMEOUT) -> Any:
     """The hook on torch's RRefs."""
     if _needs_torch(rref):
         value = failures.naming(rref, internals.to_here.stock, rref, timeout)
-        return value.value if type(value) is ByValue else value
-    return fetch(rref, timeout)
+        value = value.value if type(value) is ByValue else value
+    else:
+        value = fetch(rref, timeout)
+    tensorpipe.note_created(rref)
+    return value
 
 
 def local_value(rref: Any) -> Any:
     """An RRef keeps a `by_value` wrapper for those who fetch from afar. Its owner never sees it."""
     value = internals.local_value.stock(rref)
+    tensorpipe.note_created(rref)
     return value.value if type(value) is ByValue else value
 
 

@@ -32,6 +32,7 @@ class _Travels:
 class TorchHost(Host):
     ref_class = RRef
     dialect = DIALECT
+    has_carrier = True
     default_timeout = staticmethod(internals.default_timeout)
 
     def __init__(self, agent: Any) -> None:

@@ -43,7 +43,7 @@ def shares_memory(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def gains_from_python(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """The same for a builtin; or whether it is faster so, or might write to a copy unnoticed."""
     policy = choice.settings.for_arguments
-    if policy.adopt_from is not None and (name.endswith("_") or "out" in kwargs):
+    if policy.threshold is not None and (name.endswith("_") or "out" in kwargs):
         return True
     # Not the threshold: below this size a copy costs little, and a typed future is worth more.
     return shares_memory(args, kwargs) or any(

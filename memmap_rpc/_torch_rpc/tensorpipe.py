@@ -16,9 +16,10 @@ import torch
 from torch.distributed import rpc
 
 from memmap_rpc import _codec as codec
-from memmap_rpc._codec import Delivery, Encoded, Policy
+from memmap_rpc._codec import Delivery, Encoded, Loans, Policy
 from memmap_rpc._runtime import (
     UNSET_TIMEOUT,
+    CallFuture,
     Failure,
     Later,
     Peer,
@@ -26,7 +27,7 @@ from memmap_rpc._runtime import (
     Token,
     choice,
     execute,
-    note_kept,
+    write_back_error,
 )
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import Member, state
@@ -137,38 +138,69 @@ def as_stock_sends(to: Any, request: Any, tensors: Any) -> _Parts:
 
 
 def call(to: Any, member: Member, request: Request, timeout: float, is_async: bool) -> Any:
-    """Torch's future of a call to an enabled worker."""
+    """The future of a call to an enabled worker."""
     runtime, stock = state.joined_group().runtime, internals.rpc_function.stock
-    if member.peer is None:
-        return _send(stock, to, member, request, timeout, is_async, _serve_call, None)
-    reply_id = runtime.expect()
+    reply_id = None if member.peer is None else runtime.expect()
     try:
-        future = _send(stock, to, member, request, timeout, is_async, _serve_call, reply_id)
+        future, loans = _send(stock, to, member, request, timeout, is_async, _serve_call, reply_id)
     except BaseException:
-        runtime.forget(reply_id)
+        if reply_id is not None:
+            runtime.forget(reply_id)
         raise
-    future.add_done_callback(lambda _: runtime.forget(reply_id))
-    return future
+    if reply_id is not None:
+        future.add_done_callback(lambda _: runtime.forget(reply_id))
+    if loans is None:
+        return future
+    future.add_done_callback(functools.partial(_end_loans, loans))
+    if torch.cuda.is_initialized():  # A future of ours could not wait for CUDA streams.
+        return future
+    failures.forward(future, after_loans := CallFuture(), to.name)
+    return after_loans
 
 
 def remote(to: Any, member: Member, request: Request, timeout: float, is_async: bool) -> Any:
     stock = internals.remote_function.stock
-    return _send(stock, to, member, request, timeout, is_async, _serve_remote)
+    rref, loans = _send(stock, to, member, request, timeout, is_async, _serve_remote)
+    if loans is not None:
+        _loans_of[rref] = loans
+        internals.creation_future(rref).add_done_callback(functools.partial(_end_loans, loans))
+    return rref
+
+
+_loans_of: weakref.WeakKeyDictionary[Any, Loans] = weakref.WeakKeyDictionary()
+
+
+def note_created(rref: Any) -> None:
+    """An RRef's value can arrive before the news of its creation, which ends its call's loans."""
+    if _loans_of and (loans := _loans_of.pop(rref, None)) is not None:
+        loans.end(is_answered=True)
+
+
+def _end_loans(loans: Loans, done: Any) -> None:
+    try:
+        done.wait()
+    except Exception as error:
+        loans.end(is_answered=failures.is_callees(error))
+    else:
+        loans.end(is_answered=True)
 
 
 def _send(
     stock: Any, to: Any, member: Member, request: Request, timeout: float, is_async: bool, *how: Any
-) -> Any:
+) -> tuple[Any, Loans | None]:
     """`how` is the function that serves the request, and its last arguments."""
     encoded = codec.encode((request.func, request.args, request.kwargs), DIALECT)
     in_autograd = internals.in_autograd_context()
-    policy = choice.settings.for_arguments._replace(in_autograd=in_autograd)
-    envelope = _seal(encoded, policy, member.peer, timeout)
+    envelope, loans = _seal(
+        encoded, choice.settings.for_arguments, in_autograd, member.peer, timeout
+    )
+    lender = None if loans is None else state.joined_group().runtime.name
     try:
-        udf = internals.PythonUDF(
-            how[0], (envelope, _itself(member.peer), in_autograd, *how[1:]), {}
-        )
-        return stock(to, *_parts(udf, envelope), timeout, is_async)
+        args = envelope, _itself(member.peer), lender, in_autograd, *how[1:]
+        parts = _parts(internals.PythonUDF(how[0], args, {}), envelope)
+        if loans is not None:
+            loans.is_out = True
+        return stock(to, *parts, timeout, is_async or loans is not None), loans
     except BaseException:
         if type(stored := envelope[0]) is int and member.peer is not None:
             Token(member.peer, stored, stored)  # It ends at once, in place of the callee's.
@@ -178,25 +210,63 @@ def _send(
 # The callee's side.
 
 
-def _serve_call(envelope: _Envelope, caller: _Worker, in_autograd: bool, into: int | None) -> Any:
-    request = _open(envelope, caller)
-    result = execute(request, envelope[1])
+def _serve_call(
+    envelope: _Envelope, caller: _Worker, lender: str | None, in_autograd: bool, into: int | None
+) -> Any:
     reply = functools.partial(_reply, caller, in_autograd, into)
-    if type(result) is Later:
-        return result.future.then(lambda done: reply(Later.outcome(done, keep_type=False)))
-    result = reply(result)
-    note_kept(request)
-    return result
+    return _serve(envelope, caller, lender, reply, keep_type=False)
 
 
-def _serve_remote(envelope: _Envelope, caller: _Worker, _: bool) -> Any:
+def _serve_remote(envelope: _Envelope, caller: _Worker, lender: str | None, _: bool) -> Any:
+    return _serve(envelope, caller, lender, failures.for_torch, keep_type=True)
+
+
+def _serve(
+    envelope: _Envelope, caller: _Worker, lender: str | None, answer: Any, keep_type: bool
+) -> Any:
+    """`answer` turns the result into what torch gets. A call with a `lender` returns a future."""
     request = _open(envelope, caller)
-    result = execute(request, envelope[1])
+    outcome = functools.partial(Later.outcome, keep_type=keep_type)
+    if lender is None:
+        if type(result := execute(request, envelope[1])) is Later:
+            return result.future.then(lambda done: answer(outcome(done)))
+        return answer(result)
+    future, where = torch.futures.Future[Any](), state.joined_group().host.describe("")
+
+    def finish(result: Any, error: Exception | None) -> None:
+        future.set_result(answer(result if error is None else Failure.kept(error, where)))
+
+    def conclude(result: Any) -> None:
+        try:
+            if changes := request.end_loans():
+                written = _write_back(changes, caller, lender)
+                written.add_done_callback(lambda done: finish(result, write_back_error(done)))
+                return
+        except Exception as error:
+            finish(result, error)
+        else:
+            finish(result, None)
+
+    try:
+        result = execute(request, envelope[1])
+    except BaseException as error:
+        result = Failure.reported(error, where)
     if type(result) is Later:
-        outcome = functools.partial(Later.outcome, keep_type=True)
-        return result.future.then(lambda done: failures.for_torch(outcome(done)))
-    note_kept(request, result)
-    return result
+        result.future.add_done_callback(lambda done: conclude(outcome(done)))
+    else:
+        conclude(result)
+    return future
+
+
+def _write_back(changes: list[Any], caller: _Worker, lender: str) -> Any:
+    group = state.joined_group()
+    if caller is not None:
+        return group.runtime.peer(*caller).serve(codec.write_back, (changes,), 0)
+    request = Request(codec.write_back, (codec.by_value(changes),), {})
+    member: Any = group.member(lender)
+    sent, named = call(internals.worker_info(lender), member, request, 0, False), CallFuture()
+    failures.forward(sent, named, lender)
+    return named
 
 
 def _reply(caller: _Worker, in_autograd: bool, into: int | None, result: Any) -> Any:
@@ -205,8 +275,8 @@ def _reply(caller: _Worker, in_autograd: bool, into: int | None, result: Any) ->
             return failures.for_torch(result)
         allow_as_result(result)
         peer = caller and state.joined_group().runtime.peer(*caller)
-        policy = choice.settings.for_results._replace(in_autograd=in_autograd)
-        envelope = _seal(codec.encode(result, DIALECT), policy, peer, UNSET_TIMEOUT, into)
+        encoded, policy = codec.encode(result, DIALECT), choice.settings.for_results
+        envelope = _seal(encoded, policy, in_autograd, peer, UNSET_TIMEOUT, into)[0]
         return _Serialized(_parts(_Deferred(_open_reply, (envelope, _itself(peer))), envelope))
     except Exception as error:
         return failures.for_torch(Failure.of(error))
@@ -220,22 +290,29 @@ def _open_reply(envelope: _Envelope, callee: _Worker) -> Any:
 
 
 def _seal(
-    encoded: Encoded, policy: Policy, to: Peer | None, timeout: float, into: int | None = None
-) -> _Envelope:
-    message = codec.pack(encoded, policy._replace(far=to is None, has_carrier=True))
+    encoded: Encoded,
+    policy: Policy,
+    in_autograd: bool,
+    to: Peer | None,
+    timeout: float,
+    into: int | None = None,
+) -> tuple[_Envelope, Loans | None]:
+    policy = policy.on_route(far=to is None, in_autograd=in_autograd, has_carrier=True)
+    message = codec.pack(encoded, policy)
     # Torch's pickler would not put a subclass in its table.
     carried = [
         t if type(t) is torch.Tensor else t.as_subclass(torch.Tensor) for t in message.carried
     ]
     ours = [ref for ref in encoded.refs if issubclass(type(ref), Ref)]
     if to is None or not (message.regions or ours):
-        return message.body, carried, list(encoded.refs)
+        return (message.body, carried, list(encoded.refs)), message.loans
     try:
         seconds = internals.default_timeout() if timeout == UNSET_TIMEOUT else timeout
         to.store(message, ours, seconds, into)
     except BrokenError:
         pass  # TensorPipe finds that too, and fails the call in the place that users expect.
-    return message.id, carried, [None if issubclass(type(r), Ref) else r for r in encoded.refs]
+    theirs = [None if issubclass(type(ref), Ref) else ref for ref in encoded.refs]
+    return (message.id, carried, theirs), message.loans
 
 
 def _open(envelope: _Envelope, sender: _Worker) -> Delivery:

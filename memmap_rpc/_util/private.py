@@ -49,6 +49,8 @@ is_alias_of = names.find("_C._is_alias_of")
 set_conj = names.find("_C._set_conj")
 set_neg = names.find("_C._set_neg")
 storage_use_count = names.find("_C._storage_Use_Count")
+without_torch_function = names.find("_C.DisableTorchFunction")
+increment_version = names.find("_C._increment_version")
 state_of = names.find("_utils._get_obj_state")
 rebuild_subclass = names.find("_tensor._rebuild_from_type_v2")
 tree_map_only = names.find("utils._pytree.tree_map_only")
@@ -77,6 +79,7 @@ process_groups = names.find("distributed.distributed_c10d._world")
 # These are used as attributes of an object, and are listed only to be checked.
 for _path in (
     "Tensor._base",
+    "Tensor._use_count",
     "Tensor._values",
     "Tensor._version",
     "UntypedStorage._cdata",

@@ -6,6 +6,7 @@ cdef class Flat:
     cdef readonly int64_t nbytes
     cdef readonly size_t address  # 0 unless the bytes simply lie there.
     cdef int64_t start
+    cdef object use  # Keeps `share` from moving the bytes at `address`.
     cdef bint skips_cache  # When it is written to.
 
     cpdef Flat window(self, int64_t start, int64_t nbytes)

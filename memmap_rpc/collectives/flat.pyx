@@ -8,6 +8,7 @@ cimport cython
 from libc.string cimport memcpy
 
 from memmap_rpc._codec.entries cimport Entry
+from memmap_rpc._memory.moves cimport use
 
 from memmap_rpc import _memory as memory
 from memmap_rpc._memory import libc
@@ -44,6 +45,7 @@ cpdef Flat as_source(tensor):
     flat.tensor, flat.dtype = tensor, tensor.dtype
     if tensor.is_neg() or (flat.dtype.is_complex and tensor.is_conj()):
         flat.address = 0
+    flat.use = use(flat.address, flat.nbytes)
     return flat
 
 
@@ -64,6 +66,7 @@ cdef class Flat:
         """A part, which ends early if this does."""
         cdef Flat part = Flat.__new__(Flat)
         part.tensor, part.dtype, part.start = self.tensor, self.dtype, self.start + start
+        part.use = self.use
         part.nbytes = max(0, min(nbytes, self.nbytes - start))
         part.address = self.address + start if self.address else 0
         return part
@@ -123,10 +126,10 @@ cdef class Flat:
             return None
         storage = self.tensor.untyped_storage()
         try:
-            found = memory.locate(self.tensor, storage)
+            region = memory.locate(self.tensor, storage)
         except SharingError:
             return None
-        return found and (found[0], self.address - storage.data_ptr())
+        return region and (region, self.address - storage.data_ptr())
 
     def _copy_by_views(self, start, nbytes, address, is_inward):
         packed = tensor_at(address, nbytes, self.dtype)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from memmap_rpc.collectives.operations cimport Job
 
-from memmap_rpc._util.threads import start_thread
+from memmap_rpc._util.threads import resting, start_thread
 from memmap_rpc.collectives.work import Work
 from memmap_rpc.errors import MismatchError
 
@@ -114,7 +114,10 @@ cdef class Sequencer:
             pass
 
     cdef bint do_next(self) except -1:
-        if not self.bells.get():
+        resting.add(thread := threading.get_ident())
+        has_job = self.bells.get()
+        resting.discard(thread)
+        if not has_job:
             return False
         try:
             with self.turn:

@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from memmap_rpc import _memory as memory
-from memmap_rpc._codec import Encoded, encode
-from memmap_rpc._runtime import async_target
+from memmap_rpc._codec import Encoded, encode, is_same_memory
+from memmap_rpc._runtime import async_target, choice
 from memmap_rpc._runtime import autograd as core
 from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
@@ -75,8 +74,8 @@ class Tracker:
                 autograd.note_part(self._outer, tie, refusal)
         elif self._context_id is not None and any(links):
             context = graphs.join(self._rpc, self._context_id)
-            entries = [e for e in _encoded(self._rpc, self._sent).entries if e.scope is None]
-            context.note_lent(e.source for e in entries if memory.is_shared(e.tensor))
+            entries, policy = _encoded(self._rpc, self._sent).entries, choice.settings.for_arguments
+            context.note_shared(e.source for e in entries if is_same_memory(e, policy))
             graphs.connect(context, links, self._inputs, ranks, describe, timeout)
         self._sent, self._inputs = [], {}
         return list(results)

@@ -73,8 +73,7 @@ def split(
 ) -> list[Part]:
     names = names or rpc.worker_names()
     ranks = [backend.rank_in(names, worker) for worker in how.workers] if how.workers else [*names]
-    policy = choice.settings.for_arguments if choice.is_made or rpc is backend.own else None
-    slicer = Slicer(how.dim, how.exclusive, how.keepdim, policy)
+    slicer = Slicer(how.dim, how.exclusive, how.keepdim, choice.settings.for_arguments)
     return slicer.parts(args, kwargs, ranks, rpc.is_far) or [(world.get_rank(), args, kwargs)]
 
 

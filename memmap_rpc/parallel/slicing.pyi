@@ -7,9 +7,7 @@ class SlicedArgs(tuple[Any, ...]):
     span: range
 
 class Slicer:
-    def __init__(
-        self, dim: int, is_exclusive: bool, keepdim: bool, policy: Policy | None
-    ) -> None: ...
+    def __init__(self, dim: int, is_exclusive: bool, keepdim: bool, policy: Policy) -> None: ...
     def parts(
         self, args: Any, kwargs: Any, ranks: list[int], is_far: Callable[[int], bool]
     ) -> list[tuple[int, Any, Any]]: ...

@@ -3,7 +3,7 @@
 import torch
 
 from memmap_rpc import _memory as memory
-from memmap_rpc._codec import adopt_ahead
+from memmap_rpc._codec import as_lent_part, prepare_parts
 from memmap_rpc.parallel.nests import map_tensors
 
 cdef object Tensor = torch.Tensor
@@ -14,17 +14,18 @@ class SlicedArgs(tuple):
 
 
 cdef class Slicer:
-    """For one call. With a `policy`, a tensor that sending it would adopt is adopted first."""
+    """For one call. The parts of a tensor travel as `policy` would send the whole."""
 
     cdef object policy, shape, rows
     cdef dict seen
+    cdef set lent  # The ids of the storages whose parts are lent.
     cdef int dim
     cdef Py_ssize_t size
     cdef bint is_exclusive, drops_dim, is_far
 
     def __init__(self, int dim, bint is_exclusive, bint keepdim, policy):
         self.dim, self.is_exclusive, self.policy = dim, is_exclusive, policy
-        self.drops_dim = is_exclusive and not keepdim
+        self.drops_dim, self.lent = is_exclusive and not keepdim, set()
 
     def parts(self, args, kwargs, list ranks, is_far):
         """A rank, args and kwargs for each part; none if there is nothing to cut."""
@@ -58,8 +59,8 @@ cdef class Slicer:
         for leaf in (batch,) if is_tensor else _leaves(batch):
             if not has_dim:
                 self._prepare(leaf, is_copy)
-            elif not is_copy and self.policy is not None:
-                adopt_ahead(leaf, self.policy)  # So that its views of any size are shared.
+            elif not is_copy and prepare_parts(leaf, self.policy):
+                self.lent.add(id(leaf.untyped_storage()))
         return batch
 
     cdef note(self, shape):
@@ -75,11 +76,19 @@ cdef class Slicer:
     def _cut(self, batch, bint is_copy):
         if (part := self.seen.get(id(batch))) is None:  # What was one object stays one.
             part = self._view(batch)
-            if self.is_far:  # TensorPipe would send the whole storage.
-                compact = _copied if is_copy else _compacted
-                part = compact(part) if isinstance(part, Tensor) else part.apply(compact)
+            if self.is_far or (self.lent and not is_copy):
+                finish = _copied if is_copy else self._finish
+                part = finish(part) if isinstance(part, Tensor) else part.apply(finish)
             self.seen[id(batch)] = part
         return part
+
+    def _finish(self, view):
+        if memory.is_dense(view):
+            if id(storage := view.untyped_storage()) in self.lent:
+                return as_lent_part(view)
+            if memory.locate(view, storage) is not None:
+                return view
+        return view.clone() if self.is_far else view  # TensorPipe would send the whole storage.
 
     def _view(self, batch):
         cdef int ndim = batch.ndim
@@ -96,9 +105,3 @@ cdef list _leaves(batch):
 
 def _copied(view):
     return view.clone()
-
-
-def _compacted(view):
-    """A copy of just these elements, unless they were promised to be the same memory."""
-    place = memory.locate(view, view.untyped_storage()) if memory.is_dense(view) else None
-    return view if place and place[1] is memory.Role.SHARED else view.clone()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmap_rpc._memory import is_dense, libc
+from memmap_rpc._memory import is_dense, use
 from memmap_rpc._util import checks
 
 Path = tuple[str | int, ...]  # An integer is a position in a tuple.
@@ -133,10 +133,11 @@ class Field:
         return ValueError(f"{label(self.path)} has the shape {found}, and must have {wanted}.")
 
     def array_over(self, tensor: torch.Tensor) -> Array:
-        # Not tensor.numpy(), which would bar the user's tensor from ever being resized or adopted.
+        # Not tensor.numpy(), which would bar the user's tensor from ever being resized or moved.
         if not (nbytes := tensor.nbytes):
             return np.empty(tensor.shape, self.stored)
-        return np.ndarray(tensor.shape, self.stored, libc.view(tensor.data_ptr(), nbytes))
+        buffer: Any = use(tensor.data_ptr(), nbytes)
+        return np.ndarray(tensor.shape, self.stored, buffer)
 
     def value_of(self, array: Array) -> Any:
         """What a sample has for these stored values."""

@@ -126,7 +126,7 @@ class _Store:
         self._keys = frozenset(description["extras"]).union(*(spec.keys for spec in self._specs))
         self._room: int = description["room"]
         offsets = _offsets(self._specs, self._room, length)
-        storage = memory.storage_over(region, memory.Role.SHARED)
+        storage = memory.shared_storage(region)
         self._tensors: list[list[torch.Tensor]] = []
         self._extras: list[memoryview] = []
         for _ in range(slots.COUNT):

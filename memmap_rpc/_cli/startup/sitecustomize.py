@@ -1,6 +1,6 @@
 """Python runs this as it starts, in each process under `memmap-rpc run`.
 
-It imports nothing heavy. Only a process that calls `init_rpc` imports and enables memmap_rpc. With
+It imports nothing heavy. Only a process that calls `init_rpc` imports memmap_rpc. With
 `--replace-rpc`, any process that imports torch does.
 """
 
@@ -33,9 +33,9 @@ def _load(execute: Any, module: Any) -> None:
 
     @functools.wraps(stock)
     def init_rpc(*args: Any, **kwargs: Any) -> Any:
-        from memmap_rpc._launch import ensure_enabled
+        from memmap_rpc._launch import hook_as_run_says
 
-        ensure_enabled()
+        hook_as_run_says()
         return stock(*args, **kwargs)
 
     module.init_rpc = init_rpc

@@ -46,7 +46,7 @@ class Context:
         self.replicated: set[torch.Tensor] = set()  # Parameters whose `.grad` DDP works on.
         self.passes: dict[int, Pass] = {}
         self.holds: dict[Any, Any] = {}  # For each callee, what keeps its part of this alive.
-        self._lent: dict[int, tuple[torch.Tensor, int]] = {}  # With its version, by storage.
+        self._shared: dict[int, tuple[torch.Tensor, int]] = {}  # With its version, by storage.
         self._differentiated: set[int] = set()
 
     @classmethod
@@ -60,7 +60,7 @@ class Context:
 
     def close(self) -> None:
         _contexts.pop(self.id, None)
-        for each in (self.gradients, self.gates, self.origins, self.holds, self._lent):
+        for each in (self.gradients, self.gates, self.origins, self.holds, self._shared):
             each.clear()
 
     def send(self, tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -88,24 +88,26 @@ class Context:
                 with torch.enable_grad():
                     graph.add_arrival(self.id, (sender, number), tensor)
 
-    def note_lent(self, tensors: Iterable[torch.Tensor]) -> None:
+    def note_shared(self, tensors: Iterable[torch.Tensor]) -> None:
         """Another worker's graph may read these where they lie, and cannot see them change."""
         for tensor in tensors:
             key = id(tensor.untyped_storage())
-            if not tensor.is_inference() and (key not in self._lent or key in self._differentiated):
-                self._lent[key] = tensor, tensor._version
+            if not tensor.is_inference() and (
+                key not in self._shared or key in self._differentiated
+            ):
+                self._shared[key] = tensor, tensor._version
                 self._differentiated.discard(key)
 
-    def check_lent(self, retain: bool) -> None:
+    def check_shared(self, retain: bool) -> None:
         """Call this before a pass. After one that frees its graph, a buffer may be filled anew."""
-        for tensor, version in list(self._lent.values()):
+        for tensor, version in list(self._shared.values()):
             if tensor._version != version:
                 raise MemmapRpcError(
                     f"A shared argument of shape {tuple(tensor.shape)} was changed in place after "
                     "the call, and backward() may need its old values. Send a clone of it."
                 )
         if not retain:
-            self._differentiated.update(self._lent)
+            self._differentiated.update(self._shared)
 
     def add_gradients(self, found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Like torch, this keeps a gradient itself if nothing else has it, and else a copy."""

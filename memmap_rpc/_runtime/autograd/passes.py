@@ -131,7 +131,7 @@ class Pass:
     """One worker's part in a pass. Other threads only add to `arrived` and `events`."""
 
     def __init__(self, context: Context, pass_id: int, retain: bool, timeout: float) -> None:
-        context.check_lent(retain)
+        context.check_shared(retain)
         # Not the context itself, which must not be kept alive by a pass whose starter has died.
         self._context_id, self._worker = context.id, context.worker
         self.id, self._retain, self._timeout = pass_id, retain, timeout

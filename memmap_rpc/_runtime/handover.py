@@ -35,7 +35,7 @@ class StandIn(NamedTuple):
     token: Token
 
 
-def lend(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
+def hand_over(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
     """The list for a message to `to`. Only a request has a `deadline`."""
     items: list[Any] = []
     try:
@@ -123,7 +123,7 @@ def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
 
 
 def take_back(items: Sequence[Any], runtime: Runtime) -> None:
-    """Undo `lend`, for a message that was never sent, by receiving its refs and dropping them."""
+    """Undo `hand_over` for a message that was never sent, by receiving and dropping its refs."""
     with contextlib.suppress(CutOffError):
         receive([item for item in items if type(item) is tuple and item[0] != _STAND_IN], runtime)
 

@@ -1,0 +1,19 @@
+import torch
+
+CAN_MOVE: bool
+BUSY: str
+
+class Use:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def __len__(self) -> int: ...
+
+def use(address: int, nbytes: int, owner: object = None) -> Use: ...
+def obstacle(tensor: torch.Tensor, storage: torch.UntypedStorage) -> str | None: ...
+def share_in_place(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, deadline: float = 0
+) -> str | None: ...
+def rebind(
+    copies: list[tuple[torch.UntypedStorage, torch.UntypedStorage]],
+    aliases: list[tuple[torch.Tensor, torch.Tensor]],
+    deadline: float,
+) -> bool: ...

@@ -1,0 +1,102 @@
+"""One background thread for work that is due later. It sleeps while nothing is.
+
+This module is compiled so that a destructor can schedule a job without running bytecode. A signal
+handler can run in any bytecode, and a destructor would swallow the KeyboardInterrupt that it raises.
+"""
+
+import heapq
+import itertools
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+
+from memmap_rpc._util.threads import resting, start_thread
+
+_log = logging.getLogger("memmap_rpc")
+
+
+cdef class _Timer:
+    cdef object inbox, order
+    cdef bint is_started
+
+    def __cinit__(self):
+        self.inbox, self.order = queue.SimpleQueue(), itertools.count()
+
+    cdef start(self):
+        if not (self.is_started or sys.is_finalizing()):
+            self.is_started = True
+            try:
+                start_thread("timer", self.run)
+            except RuntimeError:
+                self.is_started = False
+                raise
+
+    def run(self):
+        due = []
+        resting.add(threading.get_ident())
+        while True:
+            wait = min(max(0.0, due[0][0] - time.monotonic()), 3600.0) if due else None
+            try:
+                heapq.heappush(due, self.inbox.get(timeout=wait))
+            except queue.Empty:
+                pass
+            while due and due[0][0] <= time.monotonic():
+                try:
+                    heapq.heappop(due)[2]()
+                except Exception:
+                    _log.exception("A background job of memmap_rpc failed")
+
+
+cdef _Timer _timer = _Timer()
+cdef object monotonic = time.monotonic
+
+
+def start():
+    """Start the thread now, for a user that cannot do without it. May raise RuntimeError."""
+    _timer.start()
+
+
+def call_later(double delay, job):
+    """Run `job`, which must not block, after `delay` seconds. Safe inside a destructor."""
+    _timer.inbox.put((monotonic() + delay, next(_timer.order), job))
+    try:
+        _timer.start()
+    except RuntimeError:  # There is no thread to be had just now. The next job tries again.
+        pass
+
+
+cdef class PeriodicTask:
+    """A job that runs every `period` seconds for as long as it returns True.
+
+    Arming it is cheap enough for every call. A costly job is spaced out, by up to ten periods, so
+    that it uses 0.5% of a core.
+    """
+
+    cdef double period
+    cdef object job
+    cdef _Timer armed_on  # Not a flag, which a fork would leave set.
+
+    def __cinit__(self, double period, job):
+        self.period, self.job = period, job
+
+    def arm(self, double delay=0.0):
+        if self.armed_on is not _timer:
+            self.armed_on = _timer
+            call_later(max(delay, self.period), self._run)
+
+    def _run(self):
+        self.armed_on = None
+        start = time.thread_time()
+        if self.job():
+            self.arm(min(200 * (time.thread_time() - start), 10 * self.period))
+
+
+def _restart():
+    global _timer
+    _timer = _Timer()
+
+
+os.register_at_fork(after_in_child=_restart)
