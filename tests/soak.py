@@ -29,7 +29,6 @@ import torch
 from harness import CALLS, CONTEXT, MIB, arena_files, processes, rpc, succeed
 
 import memmap_rpc
-from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc._torch_rpc.jobs import join_locally
 
 WORKERS = 4
@@ -75,7 +74,7 @@ def increment(tensor):
 
 def scribble_late(tensor):
     time.sleep(0.004)
-    tensor.fill_(-1)
+    tensor.data.fill_(-1)
     return make(0, 5000)
 
 
@@ -88,7 +87,7 @@ def act(rng, rref_ids):
     """Do one random thing, and return how many calls that took."""
     to, seed, length = rng.randrange(WORKERS), rng.randrange(1 << 20), rng.choice(LENGTHS)
     [call] = rng.choices(CALLS, weights=(6, 4, 3, 1))
-    rref_ids += 2 * (call in CALLS[2:])
+    rref_ids += 6 * (call in CALLS[2:])
     [what] = rng.choices(
         ("send", "fetch", "write", "forward", "relay", "forget", "drop", "time out"),
         weights=(20, 20, 20, 15, 10, 5, 10, 1),
@@ -98,9 +97,11 @@ def act(rng, rref_ids):
     elif what == "fetch":
         hold(seed, call(to, make, seed, length, rng.random() < 0.3))
     elif what == "write":
-        tensor = make(seed, length, shared=length < 1024 or not CAN_MOVE)
-        call(to, increment, tensor)
-        hold(seed + 1, tensor)
+        tensor = make(seed, length, shared=length < 1024)
+        for _ in range(count := rng.randint(1, 3)):  # From the second on, it may have been moved.
+            call(to, increment, tensor)
+        hold(seed + count, tensor)
+        return count
     elif what == "forward":
         call(to, hold, *pick(rng))
     elif what == "relay":
@@ -115,7 +116,7 @@ def act(rng, rref_ids):
             check(*dropped)
         return 0
     else:
-        rpc.rpc_sync(to, scribble_late, (make(seed, length, shared=True),), timeout=0.001)
+        rpc.rpc_sync(to, scribble_late, (make(seed, length, rng.random() < 0.5),), timeout=0.001)
     return 1
 
 

@@ -30,6 +30,7 @@ from harness import (
 from test_membership import Puppet, all_do, join, shutdown
 from test_refs import Value, labels_alive
 
+from memmap_rpc._net import VERSION
 from memmap_rpc._rpc.group import state
 from memmap_rpc.errors import BrokenError, MemmapRpcError, PeerError
 
@@ -115,7 +116,7 @@ def endpoint():
 def knock(address):
     """What a stranger is told who skips the handshake, or fails it, and then sends a call."""
     call = b"M\x02" + bytes(14 + 24) + pickle.dumps(Bomb())
-    hello = b"H\x02" + bytes(16) + address.encode() + b" stranger stranger"
+    hello = b"H%c" % VERSION + bytes(16) + address.encode() + b" stranger stranger"
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.set(zmq.RCVTIMEO, 1000 * DEADLINE)
         dealer.set(zmq.ROUTING_ID, b"-" * 17)

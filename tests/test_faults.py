@@ -69,7 +69,7 @@ def test_death_is_seen_though_the_callees_child_lives():
 
 
 def make_and_forward(to):
-    via_sync(to, keep, large(1), "adopted")
+    via_sync(to, keep, large(1), "lent")
     via_sync(to, keep, memmap_rpc.zeros(5).add_(2), "shared")
     via_sync(to, keep, by_value(large(3)), "snapshot")
 
@@ -88,7 +88,7 @@ def test_delivered_tensors_outlive_whoever_made_or_forwarded_them():
     kill(1)
     churn()
     assert {key: x.unique().item() for key, x in kept.items()} == {
-        "adopted": 1,
+        "lent": 1,
         "shared": 2,
         "snapshot": 3,
     }
@@ -246,8 +246,10 @@ def test_max_bytes_frees_idle_blocks_then_falls_back_or_raises():
         assert call(1, total, by_value(too_large)) == 2 * MIB
         assert call(1, torch.Tensor.clone, by_value(too_large)).sum() == 2 * MIB
         assert call(1, len, b"x" * (8 * MIB)) == 8 * MIB
-        with pytest.raises(OutOfMemoryError, match="8.004 MiB.*max_bytes is 4 MiB"):
-            call(1, total, too_large)
+        call(1, add_one, too_large)
+        assert (too_large.sub_(1) == 1).all()
+    with pytest.raises(OutOfMemoryError, match="8(.004)? MiB.*max_bytes is 4 MiB"):
+        memmap_rpc.share(too_large)
     for rank in (0, 1):
         [(reason, count)] = via_sync(rank, memmap_rpc.stats).fallbacks.items()
         assert "no shared memory" in reason and count >= len(CALLS)
@@ -370,7 +372,7 @@ def test_two_rpc_threads_with_calls_both_ways_do_not_deadlock():
 
 
 @world()
-def test_sixteen_threads_call_at_once_and_adopt_one_tensor_together():
+def test_sixteen_threads_call_at_once_and_lend_one_tensor_together():
     assert hammer_from_threads([1] * 16, 8) == 16
     tensor, copied = torch.zeros(16, MIB // 4), memmap_rpc.stats().bytes_copied
     threads = [threading.Thread(target=via_sync, args=(1, add_one, row)) for row in tensor]

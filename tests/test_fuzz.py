@@ -122,7 +122,7 @@ def test_ring_reader_survives_damage_to_positions_headers_and_handles():
         forward()[0].close()
         # The writer's positions, or the record's header and its handle.
         damage(
-            memory, rng, *rng.choice([(0, 24), (RECORD, RECORD + 32), (RECORD + 32, RECORD + 80)])
+            memory, rng, *rng.choice([(0, 24), (RECORD, RECORD + 32), (RECORD + 32, RECORD + 64)])
         )
 
         def load(receiver=receiver):

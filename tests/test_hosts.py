@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+import test_loans
 import torch
 import torch.distributed as dist
 from containers import ADDRESSES, INTERFACE, contain, mount_tmpfs, two_hosts
@@ -30,8 +31,8 @@ from test_collectives import check_random_cases, check_sparse
 
 import memmap_rpc
 from memmap_rpc import by_value, is_shared, parallel
+from memmap_rpc._codec import packing
 from memmap_rpc._launch import rendezvous_file
-from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc.collectives import WorldManager
 from memmap_rpc.errors import MismatchError, PeerError, SharingError
 
@@ -69,7 +70,7 @@ def near_workers_share_and_far_ones_copy(folder):
         call(NEAR, add_one, tensor)
         assert is_shared(call(NEAR, memmap_rpc.zeros, 3)) and tensor[0] == 2
         assert sent() - before < MIB
-        back = call(FAR, identity, tensor)  # Adopted by now, and still plain to another host.
+        back = call(FAR, identity, tensor)
         assert sent() - before > 32 * MIB
         assert type(back) is torch.Tensor and torch.equal(back, tensor) and not is_shared(back)
         assert call(NEAR, forward_to_far, large(1)) == MIB // 4
@@ -78,7 +79,22 @@ def near_workers_share_and_far_ones_copy(folder):
             x = large(1).requires_grad_()
             rpc.autograd.backward(context, [call(FAR, torch.Tensor.neg, x).sum()])
             assert torch.equal(rpc.autograd.get_gradients(context)[x], large(-1))
-    assert memmap_rpc.stats().fallbacks["the receiver is on another host"] >= len(CALLS)
+    if not rpc.is_own:  # The results went over TensorPipe.
+        assert via_sync(FAR, memmap_rpc.stats).fallbacks[packing.FAR] >= len(CALLS)
+
+
+def lent_tensor_is_written_back_from_another_host(folder):
+    def received():
+        return psutil.net_io_counters(pernic=True)[INTERFACE].bytes_recv
+
+    test_loans.check_that_writes_arrive(FAR)
+    test_loans.check_that_kept_tensors_are_independent(FAR)
+    test_loans.check_that_calls_in_flight_merge(FAR)
+    tensor, before = torch.zeros(8 * MIB), received()
+    via_sync(FAR, total, tensor)
+    via_sync(FAR, torch.Tensor.__setitem__, tensor, MIB, 1)
+    assert total(tensor) == tensor[MIB] == 1 and received() - before < MIB
+    assert test_loans.grow(via_sync(FAR, large))
 
 
 def fetch_total(rref):
@@ -147,7 +163,7 @@ def far_worker_gets_only_the_bytes_of_its_part(folder):
     batch, before = torch.ones(3, MIB), sent()
     split = parallel.dim_partitioner(workers=[FAR, NEAR])
     found = parallel.remote_sync_call(size_of_storage, args=(batch,), partitioner=split)
-    assert found == [(8 * MIB, False), (12 * MIB, True)] and sent() - before < 9 * MIB
+    assert found == [(8 * MIB, True), (4 * MIB, True)] and sent() - before < 9 * MIB
     assert parallel.get_world_info() == (0, 3, 0, 2)
     assert via_sync(FAR, parallel.get_world_info) == (2, 3, 0, 1)
     x = torch.ones(5, requires_grad=True)
@@ -169,6 +185,7 @@ def far_death_is_named_and_init_ends(folder):
     "scenario",
     [
         near_workers_share_and_far_ones_copy,
+        lent_tensor_is_written_back_from_another_host,
         shared_memory_is_refused_to_another_host,
         named_file_goes_by_path_only_if_it_is_the_same_file,
         replay_buffer_goes_far_only_behind_an_rref,
@@ -248,7 +265,7 @@ def share_more_than_dev_shm_holds(rank, meeting, hide_dev_shm):
     join(rank, 2, meeting)
     if rank == 0:
         for call in CALLS:
-            tensor = (torch if CAN_MOVE else memmap_rpc).zeros(25 * MIB)
+            tensor = torch.zeros(25 * MIB)
             call(1, add_one, tensor)
             assert tensor[-1] == 1 and call(1, torch.Tensor.neg, tensor)[-1] == -1
     rpc.shutdown()

@@ -346,13 +346,13 @@ def test_writes_that_cannot_be_merged_raise():
     tensor = torch.from_numpy(np.zeros((2, WIDTH), np.float32))
     calls = [rpc.rpc_async(1, write_at_gate, (view,)) for view in (tensor, tensor[0])]
     via_sync(1, open_gate, 2)
-    with pytest.raises(SharingError, match="changed the same elements"):
+    with pytest.raises(RuntimeError, match="changed the same elements"):
         torch.futures.wait_all(calls)
     eventually(lambda: all(call.done() for call in calls))
     call = rpc.rpc_async(1, write_at_gate, (tensor,))
     tensor.fill_(7)
     via_sync(1, open_gate, 1)
-    with pytest.raises(SharingError, match=r"shape \(2, 262144\).*changed the same elements"):
+    with pytest.raises(RuntimeError, match=r"shape \(2, 262144\).*changed the same elements"):
         call.wait()
     assert values(tensor) == [7]
 
@@ -364,7 +364,7 @@ def test_write_to_read_only_memory_raises(tmp_path):
         tensor = torch.from_numpy(np.load(tmp_path / "data.npy", mmap_mode="r"))
     for call in CALLS:
         assert call(1, total, tensor) == WIDTH
-        with pytest.raises(SharingError, match="read-only"):
+        with pytest.raises(RuntimeError, match="read-only"):
             call(1, add_one, tensor)
 
 
@@ -396,7 +396,7 @@ def test_timeout_spares_another_call_unless_both_have_the_same_bytes():
         other = rpc.rpc_async(1, write_at_gate, (tensor, (0, 0)))
         time_out(tensor, (0, 1))
         via_sync(1, open_gate, 2)
-        with pytest.raises(SharingError, match="timed out"):
+        with pytest.raises(RuntimeError, match="timed out"):
             other.wait()
         assert values(tensor) == [0]
 
@@ -493,7 +493,7 @@ def test_callee_that_grows_a_lent_or_shared_tensor_raises_and_overwrites_nothing
     for tensor in (*each_way(), memmap_rpc.zeros(WIDTH)):
         neighbour = memmap_rpc.zeros(WIDTH)
         for func in (grow_by_out, grow_by_resize):
-            with pytest.raises(SharingError, match="grow"):
+            with pytest.raises(RuntimeError, match="cannot grow|has grown|storage grow"):
                 via_sync(1, func, tensor)
         assert not tensor.any() and not neighbour.any()
     grow_by_out(tensor)

@@ -178,8 +178,10 @@ def test_bad_arguments_are_named():
 def test_copy_that_finds_no_shared_memory_raises_and_loses_nothing():
     with pytest.raises(OutOfMemoryError, match="max_bytes is 4 MiB"):
         via_sync(1, len, memmap_rpc.by_value(torch.ones(2 * MIB)))
+    with pytest.raises(OutOfMemoryError, match="max_bytes is 4 MiB"):
+        via_sync(1, len, torch.ones(2 * MIB))
     rref = rpc.remote(1, torch.ones, (2 * MIB,))
-    with pytest.raises(SharingError, match="no shared memory"):
+    with pytest.raises(OutOfMemoryError, match="max_bytes is 4 MiB"):
         rref.to_here()
     assert rref.rpc_sync().sum() == 2 * MIB
 
@@ -259,7 +261,6 @@ def without_torch_rpc(tmp_path):
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
 
 
-@pytest.mark.skipif(not memmap_rpc._memory.CAN_MOVE, reason="this torch cannot move a storage")
 def test_all_works_once_torch_has_removed_its_rpc(tmp_path, without_torch_rpc):
     (tmp_path / "job.py").write_text(WITHOUT)
     lines = python(tmp_path / "job.py", env=without_torch_rpc).splitlines()

@@ -183,14 +183,17 @@ def test_any_mapping_is_split_and_left_unchanged():
 
 
 @world(3)
-def test_large_batch_is_adopted_once_and_even_its_smallest_parts_are_live():
+def test_large_batch_is_lent_even_in_its_smallest_parts_and_soon_without_a_copy():
     x, batch = torch.zeros(16, MIB // 64), TensorDict(x=torch.zeros(3, MIB // 8), batch_size=[3])
     for _ in range(2):
         run(add_one, x, partitioner=parallel.exclusive_batch_partitioner)
         run(add_one, x, partitioner=dim_partitioner(-1))
         run(add_one, batch)
     assert (x == 4).all() and (batch["x"] == 2).all()
-    assert memmap_rpc.stats().bytes_copied == x.nbytes + batch["x"].nbytes
+    copied = memmap_rpc.stats().bytes_copied
+    run(total, x, partitioner=parallel.exclusive_batch_partitioner)
+    run(len, batch)
+    assert memmap_rpc.stats().bytes_copied == copied or not memmap_rpc._memory.CAN_MOVE
     plain = torch.zeros(MIB)
     for tensor in (x, plain):
         run(add_one, by_value(tensor))
@@ -340,7 +343,8 @@ def against_torchopt(rank):
         torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     large = torch.ones(2, MIB)
     assert theirs.remote_sync_call(total, args=(large,)) == [MIB, MIB]
-    assert memmap_rpc.is_shared(large) == memmap_rpc._memory.CAN_MOVE
+    theirs.remote_sync_call(add_one, args=(large,))
+    assert (large == 2).all()
 
 
 def test_same_results_as_torchopt_which_also_runs_on_memmap_rpc():

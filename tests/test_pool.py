@@ -187,13 +187,6 @@ def test_pool_works_and_doctor_says_so_where_holes_cannot_be_punched(tmp_path):
     assert "note  hole punching: refused" in python("-m", "memmap_rpc", "doctor", env=environment)
 
 
-@world(routes=["own"], max_bytes=4 * MIB)
-def test_result_or_loan_past_max_bytes_raises_an_error_that_names_the_limit():
-    for args in ((torch.ones, 2 * MIB), (total, torch.ones(2 * MIB))):
-        with pytest.raises(OutOfMemoryError, match="max_bytes is 4 MiB"):
-            via_sync(1, *args)
-
-
 def copy_in_threads():
     torch.set_num_threads(3)
     source, most, stop = torch.arange(16 * MIB + 3), [], threading.Event()

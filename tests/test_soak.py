@@ -4,7 +4,7 @@ import pytest
 import soak
 from harness import MIB
 
-from memmap_rpc._memory import libc
+from memmap_rpc._memory import libc, pool
 
 SHARED_LIMIT = 40 * MIB
 
@@ -24,11 +24,20 @@ def test_short_soak_with_replacements_in_one_group():
 
 
 def recycle_held_blocks():
-    libc.try_write_lock = lambda *_: True
+    """Erase every lease in this worker's arena, before each call."""
+    act = soak.act
+
+    def erase_and_act(*args):
+        arena = pool.empty(1).segment
+        libc.zero(arena.address + (64 << 10), 64 << 10)
+        return act(*args)
+
+    soak.act = erase_and_act
 
 
 def never_recycle():
-    arena.Arena.recycle = lambda *_, **__: False
+    check, hoard = soak.check, []
+    soak.check = lambda seed, tensor: hoard.append(tensor) or check(seed, tensor)
 
 
 def test_soak_notices_a_block_that_is_reused_too_soon():

@@ -303,12 +303,10 @@ def enable_on_a_changed_torch():
 
 
 def enable_on_an_old_torch():
-    memmap_rpc._memory.CAN_MOVE = memmap_rpc._memory.adoption.CAN_MOVE = False
-    with pytest.warns(UserWarning, match="Only explicit sharing") as said:
-        memmap_rpc.enable()
-        memmap_rpc.enable()
+    memmap_rpc._memory.moves.CAN_MOVE = False
+    memmap_rpc.enable()
     plain = large(1)
-    assert len(said) == 1 and memmap_rpc.is_shared(memmap_rpc.share(plain))
+    assert memmap_rpc.is_shared(memmap_rpc.share(plain))
     assert not memmap_rpc.is_shared(plain)
 
 

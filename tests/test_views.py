@@ -45,7 +45,7 @@ WRITES = [
     lambda t: t.zero_(),
 ]
 ORIGINS = [
-    *([torch.clone] if CAN_MOVE else []),
+    torch.clone,
     lambda t: memmap_rpc.share(t.clone()),
     lambda t: memmap_rpc.empty(t.shape, dtype=t.dtype).copy_(t),
     MemoryMappedTensor.from_tensor,

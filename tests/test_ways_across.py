@@ -49,23 +49,27 @@ def add_later(x):
 
 @world()
 def test_rref_proxies_share():
-    adder, tensor = rpc.remote(1, Adder), large()
-    results = [
+    for tensor, seen in ((large(), [1, 2, 3, 4, 5]), (share(large()), [5] * 5)):
+        results = add_by_each_proxy(rpc.remote(1, Adder), tensor)
+        assert tensor[0] == 5 and [result[0] for result in results] == seen
+
+
+def add_by_each_proxy(adder, tensor):
+    return [
         adder.rpc_sync().add(tensor),
         adder.rpc_async().add(x=tensor).wait(),
         adder.rpc_sync().add_later(tensor),
         adder.rpc_async().add_later(tensor).wait(),
         adder.remote().add(tensor).to_here(),
     ]
-    assert [result[0] for result in (tensor, *results)] == [5] * 6
 
 
 @world()
 def test_async_execution_shares():
     for call in CALLS:
-        tensor = large()
-        call(1, add_later, tensor).add_(1)
-        assert tensor[0] == 2
+        for tensor, expected in ((large(), 1), (share(large()), 2)):
+            call(1, add_later, tensor).add_(1)
+            assert tensor[0] == expected
 
 
 @world()
@@ -102,10 +106,12 @@ def forward(tensor, route):
 @world(4)
 def test_tensor_forwarded_through_workers_and_back_is_one_memory():
     for call in CALLS:
-        for tensor in (large(), memmap_rpc.zeros(3)):
-            call(0, forward, tensor, [1, 2, 2, 3, 0, 1]).add_(1)
-            assert tensor[0] == 8
+        call(0, forward, tensor := memmap_rpc.zeros(3), [1, 2, 2, 3, 0, 1]).add_(1)
+        assert tensor[0] == 8
     assert [via_sync(rank, memmap_rpc.stats).bytes_copied for rank in (1, 2, 3)] == [0, 0, 0]
+    for call in CALLS:  # A plain one gets every write, and the result is a copy.
+        assert call(0, forward, tensor := large(), [1, 2, 2, 3, 0, 1]).add_(1)[0] == 8
+        assert (tensor == 7).all()
 
 
 def add_through(rref):
@@ -173,11 +179,11 @@ def add_inside(place, container):
 def test_tensor_is_shared_wherever_it_sits():
     for call in CALLS:
         for place, (wrap, unwrap) in PLACES.items():
-            for tensor in (large(), memmap_rpc.zeros(3)):
+            for tensor, expected in ((large(), 1), (memmap_rpc.zeros(3), 2)):
                 container = wrap(tensor)
                 back = call(1, add_inside, place, container)
                 unwrap(back).add_(1)
-                assert type(back) is type(container) and tensor[0] == 2, place
+                assert type(back) is type(container) and tensor[0] == expected, place
                 if place == "locked TensorDict":
                     assert back.is_locked and back["text"] == "hello"
 

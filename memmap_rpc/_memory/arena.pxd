@@ -12,7 +12,8 @@ cdef struct Header:
     char magic[8]
     uint64_t id
     uint32_t seats, cursor  # How many seats were ever taken, and where to look for a free one.
-    uint64_t unused[5]
+    uint64_t is_retired  # Its owner has freed every block, and will never use it again.
+    uint64_t unused[4]
 
 
 cdef struct Slot:  # One cache line.

@@ -259,6 +259,7 @@ cdef class Pool(Owner):
                     block.arena.shrink(block.slot, 0)
                 layout.remove(block)
             if not layout.blocks:
+                layout.arena.header.is_retired = True
                 self.layouts.pop(layout.arena, None)
 
     def _sweep(self):

@@ -144,34 +144,35 @@ cpdef Region locate(tensor, storage, bint with_torchs=True):
 # A storage over foreign bytes cannot grow, and a `resize_` that fails for that reason leaves its
 # tensor reaching past its end. Torch has no call that changes this, so we set the two fields of its
 # C++ object ourselves. They follow the size, and are found by comparing two storages.
-cdef Py_ssize_t flags_at = 0  # In words. 0 if they were not found.
+cdef Py_ssize_t flags_at = 0, allocator_at = 0  # In words. 0 if they were not found.
 cdef uint64_t allocator = 0
 
 
 cdef bint _find_fields() except -1:
-    global flags_at, allocator
+    global flags_at, allocator_at, allocator
     cdef Py_ssize_t word, size = 4321
     own = torch.UntypedStorage(size, device="cpu")
     foreign = frombuffer(bytearray(size), dtype=uint8).untyped_storage().fill_(7)
     cdef uint64_t* ours = <uint64_t*><size_t>own._cdata
     cdef uint64_t* theirs = <uint64_t*><size_t>foreign._cdata
-    for word in range(2, 10):
+    for word in range(3, 11):
         if ours[word - 1] == theirs[word - 1] == <uint64_t>size:
             if (<char*>&ours[word])[1] == 1 and not (<char*>&theirs[word])[1]:
-                if ours[word + 1] and not theirs[word + 1]:
-                    flags_at, allocator = word, ours[word + 1]
+                flags_at = word
+        elif flags_at and ours[word] and not theirs[word]:
+            allocator_at, allocator = word, ours[word]
             break
     make_resizable(foreign)
     if not (foreign.resizable() and foreign.resize_(2 * size)[size - 1] == 7):
-        flags_at = 0
-    return flags_at != 0
+        allocator_at = 0
+    return allocator_at != 0
 
 
 cpdef make_resizable(storage):
     """Let a storage from `torch.frombuffer` grow as any other does, by moving to new memory."""
-    cdef uint64_t* fields = <uint64_t*><size_t>storage._cdata + flags_at
-    if flags_at:
-        (<char*>fields)[1], fields[1] = True, allocator
+    cdef uint64_t* fields = <uint64_t*><size_t>storage._cdata
+    if allocator_at:
+        (<char*>&fields[flags_at])[1], fields[allocator_at] = True, allocator
 
 
 CAN_GROW = _find_fields()

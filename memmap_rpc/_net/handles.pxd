@@ -17,6 +17,7 @@ cdef class Exports:
 
     cdef bint announce(self, int sock, regions, uint64_t limit) except -1
     cdef Handle pin(self, Region region) except *
+    cdef forget_retired(self)
     cdef trim(self)
     cdef evict(self, bint keep_used)
     cdef forget(self, serial)

@@ -88,7 +88,14 @@ cdef class Exports:
                 self.by_segment.update(batch)
                 batch.clear()
                 opened.clear()
+                self.forget_retired()
         return True
+
+    cdef forget_retired(self):
+        cdef _Export export
+        for serial, export in list(self.by_segment.items()):
+            if export.seat is not None and export.seat.arena.header.is_retired:
+                self.forget(serial)
 
     cdef Handle pin(self, Region region) except *:
         serial = region.segment.serial
