@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(TORCH),-$(notdir $(PYTHON))-$(TORCH))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c $(VENV)/constraints.txt
 
-ADOPTION_TESTS := $(addprefix tests/test_,adoption.py memory.py sharing_rule.py views.py)
+MOVING_TESTS := $(addprefix tests/test_,loans.py memory.py moves.py sharing_rule.py views.py)
 
 .PHONY: demo test lint conformance soak sanitize allocators peers results install-check
 
@@ -34,11 +34,11 @@ soak: $(VENV)/installed
 sanitize: $(VENV)/installed
 	PYTHON=$(abspath $(BIN))/python tests/sanitize.sh $(ARGS)
 
-# Adoption maps over memory that came from malloc. Debian: libjemalloc2 and libtcmalloc-minimal4.
+# A move maps over memory that came from malloc. Debian: libjemalloc2 and libtcmalloc-minimal4.
 allocators: $(VENV)/installed
 	for library in libjemalloc.so.2 libtcmalloc_minimal.so.4; do \
 	  export LD_PRELOAD=$$library; grep -q $$library /proc/self/maps && \
-	  $(BIN)/python -m pytest --numprocesses 2 $(ADOPTION_TESTS) || exit 1; \
+	  $(BIN)/python -m pytest --numprocesses 2 $(MOVING_TESTS) || exit 1; \
 	done
 
 peers: $(VENV)/installed
@@ -51,6 +51,7 @@ BENCH := $(BIN)/memmap-rpc bench --seconds 1
 results: $(VENV)/installed
 	$(BENCH) --sizes 256,64K,1M,64M call send echo --json $(RESULTS)/rpc.json
 	$(BENCH) inplace --json $(RESULTS)/inplace.json
+	$(BENCH) lend holders --json $(RESULTS)/loans.json
 	$(BENCH) train parallel replay weights collectives ddp --json $(RESULTS)/layers.json
 	$(BENCH) collectives --world_size 4 --json $(RESULTS)/four-ranks.json
 	$(BENCH) inplace --world_size 4 --json $(RESULTS)/readers.json

@@ -34,7 +34,7 @@ def values():
 
 
 def received():
-    """Adopted, shared, a nameless MemoryMappedTensor, and a snapshot."""
+    """Lent, shared, a nameless MemoryMappedTensor, and a snapshot."""
     for sent in (values(), share(values()), MemoryMappedTensor.from_tensor(values())):
         yield via_sync(1, identity, sent)
     yield via_sync(1, identity, by_value(values()))

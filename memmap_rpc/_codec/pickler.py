@@ -96,6 +96,8 @@ class _Pickler(pickle.Pickler):
         if kind in self.dialect.ref_types:
             self.refs.append(obj)
             return _ref_at, (len(self.refs) - 1,)
+        if self.scope is None and issubclass(kind, torch.jit.ScriptModule):
+            _check_unshared(obj)
         if kind in self.dialect.overrides:
             return self.dialect.overrides[kind](obj)
         if kind is FunctionType or isinstance(obj, type):
@@ -199,6 +201,15 @@ class _CodePickler(_Pickler, cloudpickle.Pickler):
         if code.is_importable(obj):
             return NotImplemented
         return cloudpickle.Pickler.reducer_override(self, obj)
+
+
+def _check_unshared(module: torch.jit.ScriptModule) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if is_dense(tensor) and memory.locate(tensor, tensor.untyped_storage(), False) is not None:
+            raise SharingError(
+                f"Cannot send a ScriptModule whose {name} is shared: it would arrive as a copy. "
+                "Send the module that it was scripted from, or by_value(module)."
+            )
 
 
 def _load_scope(payload: bytes) -> Any:

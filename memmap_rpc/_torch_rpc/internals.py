@@ -121,9 +121,13 @@ def needs_agent() -> bool:
     )
 
 
+def has_custom_pickler() -> bool:
+    return _api._default_pickler is not _pickler
+
+
 def is_customized() -> bool:
     """Whether torch's own code must make a call, for the sake of a profiler or a custom pickler."""
-    return _api._default_pickler is not _pickler or bool(_should_profile())
+    return has_custom_pickler() or bool(_should_profile())
 
 
 def is_pickling_a_call() -> bool:

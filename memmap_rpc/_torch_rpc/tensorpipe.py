@@ -49,7 +49,21 @@ class Request:
         self.func, self.args, self.kwargs = func, args, kwargs
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if internals.has_custom_pickler() and state.group is not None:
+            _check_for_custom_pickler(self)
         return internals.PythonUDF, (self.func, self.args, self.kwargs)
+
+
+def _check_for_custom_pickler(request: Request) -> None:
+    try:
+        entries = codec.dumps((request.args, request.kwargs), DIALECT).entries
+    except Exception:  # Only that pickler can look inside these arguments.
+        return
+    if any(codec.is_promised(entry, choice.settings.for_arguments) for entry in entries):
+        raise SharingError(
+            "Cannot share or lend a tensor under a custom pickler, which would copy it. Send "
+            "by_value(tensor), or make this call outside _use_rpc_pickler."
+        )
 
 
 class _Deferred(NamedTuple):

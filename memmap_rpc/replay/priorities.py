@@ -57,7 +57,7 @@ def _shape(values: Any) -> list[int]:
 
 def _flat(values: Any) -> Array:
     if isinstance(values, torch.Tensor):
-        # A copy, because `.numpy()` would bar the user's tensor from ever being resized or adopted.
+        # A copy, because `.numpy()` would bar the user's tensor from ever being resized or moved.
         wide = torch.float64 if values.is_floating_point() else values.dtype
         values = values.detach().to("cpu", wide, copy=True).numpy()
     return np.asarray(values).reshape(-1)
