@@ -37,6 +37,7 @@ gc.freeze()  # Or each collection in a forked worker would visit, and so copy, a
 DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MIB = 1 << 20
+ARENA_HEADER = 16 * MIB + (64 << 10)
 CONTEXT = multiprocessing.get_context("forkserver")
 
 moving = pytest.mark.skipif(not CAN_MOVE, reason="this torch cannot move a storage")
@@ -292,15 +293,28 @@ def suspend(pid):
     eventually(has_stopped)
 
 
-def arena_files(pid="self"):
+def arena_files(pid="self", measure=lambda path: os.stat(path).st_blocks * 512):
     """The bytes that have pages, for each arena that a process has open."""
     found = {}
     for name in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
-            if os.readlink(f"/proc/{pid}/fd/{name}") == "/memfd:memmap_rpc (deleted)":
-                status = os.stat(f"/proc/{pid}/fd/{name}")
-                found[status.st_ino] = status.st_blocks * 512
+            if os.readlink(path := f"/proc/{pid}/fd/{name}") == "/memfd:memmap_rpc (deleted)":
+                found[os.stat(path).st_ino] = measure(path)
     return found
+
+
+def bytes_in_blocks():
+    """The same for all arenas, but without their headers, which keep a row for each past holder."""
+
+    def measure(path):
+        count, position = 0, ARENA_HEADER
+        with open(path, "rb") as file, contextlib.suppress(OSError):  # There is no more data.
+            while start := os.lseek(file.fileno(), position, os.SEEK_DATA):
+                position = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+                count += position - start
+        return count
+
+    return sum(arena_files(measure=measure).values())
 
 
 def in_forked_child(func):

@@ -250,7 +250,8 @@ def test_context_ends_in_every_worker_with_its_block_or_its_maker():
 
 @world(**OWN)
 def test_shared_buffer_can_be_refilled_between_passes_but_not_before_its_own():
-    x, buffers = torch.ones(1, requires_grad=True), [memmap_rpc.share(torch.ones(MIB)) for _ in "ab"]
+    x = torch.ones(1, requires_grad=True)
+    buffers = [memmap_rpc.share(torch.ones(MIB)) for _ in range(2)]
     with rpc.autograd.context() as context_id:
         for value in (1, 2):
             rpc.autograd.backward(

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEADLINE, MIB, arena_files, die, eventually, group, in_forked_child
+from harness import DEADLINE, MIB, bytes_in_blocks, die, eventually, group, in_forked_child
 from torch import nn
 
 import memmap_rpc
@@ -193,7 +193,7 @@ def test_teardown_leaves_nothing(rank):
         gc.collect()
         memory.settle()
         threads = [t for t in threading.enumerate() if "timer" not in t.name]
-        return len(threads), psutil.Process().num_fds(), sum(arena_files().values())
+        return len(threads), psutil.Process().num_fds(), bytes_in_blocks()
 
     dist.barrier()
     before = footprint()

@@ -17,7 +17,7 @@ from memmap_rpc._memory import libc
 
 @pytest.mark.parametrize("flags", [[], ["--plain"]])
 def test_reference_program(flags):
-    assert "100 calls" in python(EXAMPLES / "inplace.py", *flags)
+    assert python(EXAMPLES / "inplace.py", *flags).count("100 calls") == 2
 
 
 @pytest.mark.timeout(5 * DEADLINE)  # It trains while other tests compete for the cores.
@@ -199,20 +199,31 @@ else:
 
     options = TensorPipeRpcBackendOptions(init_method=f"file://{sys.argv[2]}", _transports=["uv"])
     init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
-    tensor = torch.zeros(2)
-    rpc_sync("only", torch.Tensor.add_, (tensor, 1))
-    print(tensor.tolist(), sitecustomize.OWNER)
+    small, large = torch.zeros(2), torch.zeros(1 << 18)
+    for tensor in (small, large):
+        rpc_sync("only", torch.Tensor.add_, (tensor, 1))
+    print(small[0].item(), large[0].item(), "memmap_rpc" in sys.modules, sitecustomize.OWNER)
     shutdown()
 """
 
 
-def test_run_enables_the_transport_in_the_children_of_an_unmodified_program(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "values"),
+    [
+        (["--threshold", "8"], "1.0 1.0"),
+        (["--mode", "inplace"], "0.0 1.0"),
+        ([], "0.0 0.0"),
+        (["--replace-rpc"], "0.0 0.0"),
+    ],
+)
+def test_run_reaches_the_children_of_an_unmodified_program(tmp_path, flags, values):
     (tmp_path / "program.py").write_text(UNMODIFIED)
     (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")
     loopback = {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    command = ["-m", "memmap_rpc", "run", "--threshold", "8", tmp_path / "program.py"]
+    command = ["-m", "memmap_rpc", "run", *flags, tmp_path / "program.py"]
     environment = {**os.environ, **loopback, "PYTHONPATH": str(tmp_path)}
-    assert python(*command, "--mode", tmp_path / "meet", env=environment) == "[1.0, 1.0] the user\n"
+    printed = python(*command, "--mode", tmp_path / "meet", env=environment)
+    assert printed == f"{values} True the user\n"
 
 
 def test_bench_measures_the_upper_layers(tmp_path):

@@ -94,7 +94,8 @@ def lent_tensor_is_written_back_from_another_host(folder):
     via_sync(FAR, total, tensor)
     via_sync(FAR, torch.Tensor.__setitem__, tensor, MIB, 1)
     assert total(tensor) == tensor[MIB] == 1 and received() - before < MIB
-    assert test_loans.grow(via_sync(FAR, large))
+    if rpc.is_own:  # What TensorPipe has carried cannot grow, with or without us.
+        assert test_loans.grow(via_sync(FAR, large))
 
 
 def fetch_total(rref):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import psutil
 import pytest
@@ -73,6 +74,8 @@ def test_no_ctrl_c_vanishes_and_none_leaks_a_block():
 
     call_with_tensors()
     signal.signal(signal.SIGALRM, interrupt)
+    # A file that is interrupted between `open` and `with` is closed by its destructor.
+    warnings.simplefilter("ignore", ResourceWarning)
     sys.unraisablehook = (swallowed := []).append
     rng = random.Random(0)
     for _ in range(1000):

@@ -139,7 +139,7 @@ def test_multiprocessing_shares_without_moving_the_memory():
         queue.put([tensor.view(-1) for tensor in tensors])
         succeed(child)
     for tensor, address in zip(tensors, addresses, strict=True):
-        assert tensor.share_memory_().data_ptr() == address or not address  # Torch moves plain ones.
+        assert tensor.share_memory_().data_ptr() == address or not address  # Plain ones move.
         via_sync(1, add_one, tensor)
         assert torch.equal(tensor, values() + 3)
 

@@ -64,7 +64,7 @@ def open_gate():
 def test_two_runtimes_call_each_other_in_one_process_with_torch_rpc_unused(caller):
     with runtime("other") as other:
         for count, way in enumerate(WAYS, 1):
-            tensor = large(count)
+            tensor = memmap_rpc.share(large(count))
             way(caller.peer(other.address, "other"), add_one, tensor)
             way(other.peer(caller.address, "caller"), add_one, tensor)
             assert way(caller.itself, identity, tensor)[0] == count + 2

@@ -337,3 +337,26 @@ def test_script_function_passes_on_the_shared_value_of_an_rref():
     view = memmap_rpc.zeros(2).view(2)
     via_sync(1, add_one_by_script, rpc.RRef(view))
     assert view.tolist() == [1, 1]
+
+
+def first_weight(module):
+    return module.weight[0, 0].item()
+
+
+@world()
+def test_shared_script_module_is_refused_rather_than_copied():
+    module = script(share(torch.nn.Linear(2, 2)))
+    with pytest.raises(memmap_rpc.errors.SharingError, match="ScriptModule whose weight is shared"):
+        via_sync(1, first_weight, module)
+    for sent in (by_value(module), script(torch.nn.Linear(2, 2))):
+        assert abs(via_sync(1, first_weight, sent)) < 1
+
+
+@world(routes=TORCHS)
+def test_custom_pickler_is_refused_whatever_it_would_copy_against_the_rule():
+    with rpc.api._use_rpc_pickler(rpc.internal._InternalRPCPickler()):
+        for tensor in (memmap_rpc.zeros(2), large()):
+            with pytest.raises(memmap_rpc.errors.SharingError, match="under a custom pickler"):
+                via_sync(1, add_one, tensor)
+            assert via_sync(1, total, by_value(tensor)) == 0
+        assert via_sync(1, total, torch.ones(2)) == 2

@@ -95,7 +95,7 @@ def _parser() -> options.Parser:
         type=str.lower,
         choices=("memmap", "tensor"),
         default="memmap",
-        help="what inplace gives memmap_rpc: a nameless MemoryMappedTensor, or the result of share()",
+        help="what inplace sends: a nameless MemoryMappedTensor, or the result of share()",
     )
     parser.option(
         "capacity",

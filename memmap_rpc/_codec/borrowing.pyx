@@ -10,7 +10,7 @@ from memmap_rpc._codec.loans cimport (
     BY_VALUE, CLAIMED, DIRECT, MIRROR, PARTED, digests_at, mirror_size,
 )
 from memmap_rpc._memory cimport pages
-from memmap_rpc._memory.arena cimport Arena, Slot
+from memmap_rpc._memory.arena cimport Arena
 from memmap_rpc._memory.pages cimport CHUNK, chunks_in, differ
 from memmap_rpc._memory.storage cimport LENT, PRIVATE, new_place, place_of, storage_in
 from memmap_rpc._memory.waits cimport add64, full_fence, load64, replace64

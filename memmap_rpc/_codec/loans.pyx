@@ -221,7 +221,7 @@ cdef str _write_back(Loan loan, size_t start, size_t stop, data, bytes digests):
     elif loan.way == MIRROR:
         add64(&loan.block.record().writes, 1)
         full_fence()
-    if not loan.has_changes(theirs, known, start, stop):
+    if not loan.differs(theirs, known, start, stop):
         return None
     if loan.is_spoiled:
         return "a call that timed out or failed had it too, and may still be writing to it."

@@ -15,6 +15,6 @@ cdef class Merger:
     cdef bint overlaps(self, Merger other) noexcept
     cdef save_original(self)
     cdef const char* source(self) noexcept
-    cdef bint has_changes(self, const char* theirs, Digest* known, size_t start, size_t stop) noexcept
+    cdef bint differs(self, const char* theirs, Digest* known, size_t start, size_t stop) noexcept
     cdef str merge(self, const char* theirs, Digest* known, size_t start, size_t stop)
     cdef bint merge_elements(self, const char* chunk, size_t start, size_t nbytes) except -1

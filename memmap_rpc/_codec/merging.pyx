@@ -35,8 +35,8 @@ cdef extern from * nogil:
 
 
 cdef str CONFLICT = (
-    "the caller or another call changed the same elements during the call. Wait for one call before "
-    "the next changes them, or send share(tensor)."
+    "the caller or another call changed the same elements during the call. Wait for one call "
+    "before the next changes them, or send share(tensor)."
 )
 
 
@@ -61,17 +61,18 @@ cdef class Merger:
         if self.original is None:
             original = torch.UntypedStorage(self.nbytes, device="cpu")
             self.original, self.saved = original, <char*><size_t>original.data_ptr()
-            pages.copy_in(pages.threads_for(self.nbytes), self.saved, self.target, self.nbytes, NULL)
+            threads = pages.threads_for(self.nbytes)
+            pages.copy_in(threads, self.saved, self.target, self.nbytes, NULL)
 
     cdef const char* source(self) noexcept:
         """Where the copy is to be taken from."""
         return self.target if self.saved == NULL else self.saved
 
-    cdef bint has_changes(self, const char* theirs, Digest* known, size_t start, size_t stop) noexcept:
+    cdef bint differs(self, const char* theirs, Digest* known, size_t start, size_t stop) noexcept:
         """`theirs` and `known` are the copy and its digests, from the byte `start` on."""
-        cdef size_t at
-        for at in range(0, stop - start, CHUNK):
-            if differ(digest(theirs + at, min(<size_t>CHUNK, stop - start - at)), known[at // CHUNK]):
+        cdef size_t at, nbytes = stop - start
+        for at in range(0, nbytes, CHUNK):
+            if differ(digest(theirs + at, min(<size_t>CHUNK, nbytes - at)), known[at // CHUNK]):
                 return True
         return False
 

@@ -1,4 +1,4 @@
-"""The sharing rule: which tensors are the same memory, which are lent, and why others are copies."""
+"""The sharing rule: which tensors are the same memory, which are lent, and which are copied."""
 
 import torch
 from tensordict import MemoryMappedTensor
@@ -67,8 +67,8 @@ cdef choose(Entry entry, Policy policy):
         return as_asked
     cdef Place place = place_of(entry.storage)
     cdef bint is_borrowed = place is not None and place.role == LENT
-    if type(tensor) is not Tensor and not is_borrowed and isinstance(tensor, MemoryMappedTensor):
-        return SHARE  # It is wrapped around unshared memory.
+    if not is_borrowed and _claims_to_be_mapped(tensor):
+        return SHARE
     if not policy.is_call or (policy.threshold is None and not is_borrowed):
         return as_asked
     if entry.needs_grad or entry.is_parameter:
@@ -80,6 +80,13 @@ cdef choose(Entry entry, Policy policy):
     return SHARE if policy.by_reference else LEND
 
 
+cdef bint _claims_to_be_mapped(tensor) except -1:
+    """A MemoryMappedTensor can be wrapped around unshared memory."""
+    if type(tensor) is Tensor and (tensor := tensor._base) is None:
+        return False
+    return type(tensor) is not Tensor and isinstance(tensor, MemoryMappedTensor)
+
+
 cdef share_first(Entry entry, Policy policy):
     memory.extent(entry.tensor, entry.storage)
     if policy.far:
@@ -89,7 +96,7 @@ cdef share_first(Entry entry, Policy policy):
         problem = memory.share_in_place(entry.tensor, entry.storage, deadline)
     if problem is None:
         memory.totals.bytes_copied += entry.storage.nbytes()
-    elif isinstance(entry.tensor, MemoryMappedTensor):
+    elif _claims_to_be_mapped(entry.tensor):
         raise SharingError(
             f"Cannot share a MemoryMappedTensor that maps no file: {problem}. "
             "Send share(tensor) or by_value(tensor)."

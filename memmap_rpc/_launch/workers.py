@@ -23,7 +23,7 @@ from memmap_rpc._rpc import lifetime
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions
 from memmap_rpc._rpc.workers import WorkerInfo
-from memmap_rpc._runtime import Settings, choice
+from memmap_rpc._runtime import choice
 from memmap_rpc._util import checks
 
 T = TypeVar("T")
@@ -70,7 +70,8 @@ def spawn(
         raise ValueError(f"names must be {world_size} different strings, not {names!r}.")
     if torch_rpc:
         enabling.check_torch_rpc()
-    settings = choice.settings if choice.is_made and choice.settings.mode else None
+    is_enabled = choice.is_made and choice.settings.mode is not None
+    settings = dataclasses.asdict(choice.settings) if is_enabled else None
     with rendezvous_file() as rendezvous:
         worker_args = (rendezvous, list(names), threads, settings, torch_rpc, fn, args)
         return processes.launch(_worker, names, worker_args, timeout)
@@ -92,14 +93,14 @@ def _worker(
     rendezvous: int,
     names: list[str],
     threads: int,
-    settings: Settings | None,
+    settings: dict[str, Any] | None,
     torch_rpc: bool,
     fn: Callable[..., Any],
     args: Sequence[Any],
 ) -> None:
     torch.set_num_threads(threads)
     if settings is not None:
-        enabling.enable(**dataclasses.asdict(settings))
+        enabling.enable(**settings)
     enabling.ensure_enabled()
     path, info = f"/proc/self/fd/{rendezvous}", WorkerInfo(names[rank], rank)
     if torch_rpc := torch_rpc and enabling.has_torch_rpc():

@@ -6,14 +6,15 @@
 
 A slot describes one block. Each holder of the arena has a *seat*: a row of marks, and an
 open-file-description lock on one byte of the file, which ends when the holder does. A lease is a
-mark in that row, so it takes no system call. The kernel is asked only whether a seat that has marked
-a slot is still locked. Byte 0 is locked by the owner, and only it recycles slots while it lives.
+mark in that row, so it takes no system call. The kernel is asked only whether a seat that has
+marked a slot is still locked. Byte 0 is locked by the owner, and only it recycles slots while it
+lives.
 
-A holder adds its mark, and then reads the slot's state. A recycler puts its seat in the state, reads
-the marks, and then swaps in the next generation. Each writes before it reads, so one sees the other.
-A holder that sees a recycler clears the state, which makes that swap fail. So a holder either has
-the contents that it was promised, or is told that they are gone. Nobody ever waits for another
-process, which may be stopped or dead.
+A holder adds its mark, and then reads the slot's state. A recycler puts its seat in the state,
+reads the marks, and then swaps in the next generation. Each writes before it reads, so one sees the
+other. A holder that sees a recycler clears the state, which makes that swap fail. So a holder
+either has the contents that it was promised, or is told that they are gone. Nobody ever waits for
+another process, which may be stopped or dead.
 
 Nothing here runs Python code, so neither another thread nor a signal handler can come in between.
 """

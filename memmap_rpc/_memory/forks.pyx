@@ -1,6 +1,7 @@
 """What a fork does to shared memory. The child gets leases of its own, and its own plain tensors.
 
-All this happens inside `fork` itself. Between Python's own hooks, other threads and destructors run.
+All this happens inside `fork` itself. Between Python's own hooks, other threads and destructors
+run.
 """
 
 import os

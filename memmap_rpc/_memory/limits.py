@@ -31,6 +31,7 @@ def _cgroup_room() -> Iterator[int]:
         memberships = _MEMBERSHIP.read_text().splitlines()
     except OSError:
         return
+    names: tuple[str, ...]
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
         if not controllers:

@@ -44,7 +44,7 @@ static Digest digest_chunk(const char *chunk, size_t nbytes) {
     return digest_whole(memcpy(padded, chunk, nbytes));
 }
 
-/* One thread's share of the work. Without a target it only digests; without digests it only copies. */
+/* One thread's share. Without a target it only digests, and without digests it only copies. */
 typedef struct {
     char *target;
     const char *source;

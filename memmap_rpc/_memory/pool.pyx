@@ -24,7 +24,7 @@ from memmap_rpc._util import timer
 from memmap_rpc.errors import OutOfMemoryError
 
 from memmap_rpc._memory cimport pages
-from memmap_rpc._memory.arena cimport FIRST_BLOCK, SLOTS, Arena, Slot, create_arena
+from memmap_rpc._memory.arena cimport FIRST_BLOCK, SLOTS, Arena, create_arena
 from memmap_rpc._memory.libc cimport punch_hole
 from memmap_rpc._memory.region cimport lease
 from memmap_rpc._memory.waits cimport load64, now
@@ -127,7 +127,7 @@ cdef class Pool(Owner):
     cdef Region allocate(
         self, size_t nbytes, size_t shift, const char* source, size_t length, size_t* warm
     ):
-        """A region whose first `warm` bytes had pages already, and are as their last user left them.
+        """A region whose first `warm` bytes had pages already, and hold their old contents.
 
         The rest are those of `source` as far as its `length` goes, and then zeros.
         """

@@ -60,7 +60,7 @@ cdef class Region:
         return lease(<Arena>self.segment, self.slot, self.generation, self.offset + start, nbytes)
 
     def secure(self):
-        """A new descriptor that keeps the region intact for as long as it is open, or in transit."""
+        """A new descriptor that keeps the region intact while it is open or in transit."""
         if not self.segment.id:
             return os.dup(self.segment.fd)
         cdef uint32_t seat

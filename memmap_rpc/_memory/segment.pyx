@@ -85,7 +85,7 @@ cdef class Segment:
     cdef char* map_again(
         self, size_t address, size_t offset, size_t nbytes, int flags
     ) noexcept nogil:
-        """Map whole pages of the file once more: at `address`, unless that is 0. NULL on failure."""
+        """Map pages of the file once more: at `address`, unless that is 0. NULL on failure."""
         cdef int without_locks = open_again(self.fd)
         cdef void* start = mmap(
             <void*>address,

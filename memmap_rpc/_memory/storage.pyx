@@ -53,7 +53,7 @@ cdef class _Anchor:
         PyBuffer_FillInfo(buffer, self, <void*>region.address, region.nbytes or 1, False, flags)
 
     def __dealloc__(self):
-        region = self.place.region  # The old buffer shows its block, and so must go first.
+        _region = self.place.region  # The old buffer shows its block, and so must go first.
         self.place.region = self.place.old_buffer = None
 
 

@@ -51,7 +51,7 @@ class SharedTensor(MemoryMappedTensor):
                 f"Cannot resize a shared or lent tensor to {tuple(resized.shape)}: its storage "
                 "cannot grow. Resize a clone()."
             )
-        return super().resize_(*size, **options)
+        return torch.Tensor.resize_(self, *size, **options)
 
     def _rewrap(self, result: torch.Tensor) -> torch.Tensor:
         if (
@@ -115,7 +115,7 @@ def as_lent(tensor: torch.Tensor, on_loan: list[weakref.ref[torch.Tensor]]) -> S
 def end_loan(on_loan: list[weakref.ref[torch.Tensor]]) -> None:
     for reference in on_loan:
         if type(tensor := reference()) is SharedTensor:
-            vars(tensor).pop("_on_loan", None)
+            tensor.__dict__.pop("_on_loan", None)
             tensor.__class__ = torch.Tensor  # type: ignore[assignment]
 
 

@@ -35,8 +35,8 @@ cdef extern from "<sys/socket.h>" nogil:
 cdef bytes GREETING = b"%cmrpc" % packets.HELLO
 cdef double SWEEP_SECONDS = 1.0
 cdef size_t FILE_BYTES = 2 * ring.RING_BYTES
-# The kernel refuses all of a user's sends once `ulimit -n` descriptors are in transit. So those that
-# wait for one stopped worker must stay far below that.
+# The kernel refuses all of a user's sends once `ulimit -n` descriptors are in transit. So those
+# that wait for one stopped worker must stay far below that.
 cdef uint64_t MAX_IN_TRANSIT = 64, NONE = -1
 
 
@@ -197,7 +197,7 @@ cdef class Connection(Channel):
         cdef bint was_collecting = PyGC_Disable()
         try:
             self.outgoing.shrink()
-            if self.outgoing.is_drained():  # Or a stopped reader would be sent them again and again.
+            if self.outgoing.is_drained():  # Or a stopped reader would get them again and again.
                 self.exports.evict(True)
             if self.exports.evicted and self.write(None):
                 self.wake()

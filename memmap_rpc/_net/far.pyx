@@ -204,7 +204,7 @@ cdef class FarConnection(Channel):
                     piece = [data[start : start + PIECE_BYTES]]
                     while not self.try_send((<char*>&header)[: sizeof(header)], piece, outflow):
                         _pause(deadline)
-            while (self.is_sending_pieces and not large) or not self.try_send(first, whole, outflow):
+            while self.is_sending_pieces and not large or not self.try_send(first, whole, outflow):
                 _pause(deadline)
             message.is_sent = True
         finally:

@@ -1,10 +1,10 @@
 """How regions cross a connection, so that a message keeps its own memory alive.
 
 A segment's descriptor goes over the socket once, under a number, and messages name regions by that
-number. An arena's descriptor comes with a seat, which the two processes then have in common.
-Before it sends a message, the sender *pins* each block by a mark in that seat. The receiver ends the
-pin once it has a lease of its own, or drops the message. So a pin lasts even if the sender is
-killed, and no acknowledgement is needed.
+number. An arena's descriptor comes with a seat, which the two processes then have in common. Before
+it sends a message, the sender *pins* each block by a mark in that seat. The receiver ends the pin
+once it has a lease of its own, or drops the message. So a pin lasts even if the sender is killed,
+and no acknowledgement is needed.
 """
 
 import os

@@ -9,7 +9,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t
 
 from memmap_rpc._runtime import kinds
 from memmap_rpc._util import threads, timer
@@ -436,6 +436,17 @@ cdef class Client:
             elif call is not None:
                 earliest = min(earliest, call.deadline)
         return earliest
+
+    def _check_at(self, double deadline):
+        # Not more often than this: each check looks at every call in flight.
+        self.next_check = min(self.next_check, deadline)
+        timer.call_later(max(deadline - now(), 0.005), self._check)
+
+    def _check(self):
+        if now() >= self.next_check:
+            self.next_check = INFINITY
+            if (deadline := self.expire()) < self.next_check:
+                self._check_at(deadline)
 
     def is_waiting(self):
         """Whether a call of the program's is unanswered, and has not been given up."""

@@ -123,17 +123,6 @@ class Peer(Caller):
             return failures.gone(self.name, self.is_far)
         return PeerError(f"The call to {self.name} failed. {cause}")
 
-    def _check_at(self, deadline: float) -> None:
-        # Not more often than this: each check looks at every call in flight.
-        self.next_check = min(self.next_check, deadline)
-        timer.call_later(max(deadline - time.monotonic(), 0.005), self._check)
-
-    def _check(self) -> None:
-        if time.monotonic() >= self.next_check:
-            self.next_check = NEVER
-            if (deadline := self.expire()) < self.next_check:
-                self._check_at(deadline)
-
     # The connection.
 
     def is_alive(self) -> bool:

@@ -37,8 +37,8 @@ def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float)
     encoded = _traced(context, encode(call, dialect), lambda trace: (*call, trace, hold), dialect)
     message = pack(encoded, to.for_arguments)
     if message.regions and torch.is_grad_enabled():
-        plain = [e for e in encoded.entries if type(e.tensor) is torch.Tensor and not e.needs_grad]
-        context.note_shared(e.tensor for e in plain if is_same_memory(e, to.for_arguments))
+        data = [entry for entry in encoded.entries if not entry.needs_grad]
+        context.note_shared(e.tensor for e in data if is_same_memory(e, to.for_arguments))
     return message, encoded.refs
 
 

@@ -274,7 +274,7 @@ def _serve(
 
 def _write_back(changes: list[Any], caller: _Worker, lender: str) -> Any:
     group = state.joined_group()
-    if caller is not None:
+    if caller is not None and all(data is None for _, _, _, data, _ in changes):
         return group.runtime.peer(*caller).serve(codec.write_back, (changes,), 0)
     request = Request(codec.write_back, (codec.by_value(changes),), {})
     member: Any = group.member(lender)

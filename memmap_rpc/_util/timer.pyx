@@ -1,7 +1,8 @@
 """One background thread for work that is due later. It sleeps while nothing is.
 
 This module is compiled so that a destructor can schedule a job without running bytecode. A signal
-handler can run in any bytecode, and a destructor would swallow the KeyboardInterrupt that it raises.
+handler can run in any bytecode, and a destructor would swallow the KeyboardInterrupt that it
+raises.
 """
 
 import heapq
