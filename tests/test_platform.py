@@ -88,3 +88,31 @@ def test_build_without_a_compiler_says_what_to_install(tmp_path):
 def test_build_on_another_platform_says_so(tmp_path):
     prelude = "import setuptools.command.build_ext, Cython.Build, sys; sys.platform = 'darwin'"
     assert "needs 64-bit Linux" in build(tmp_path, prelude)
+
+
+DIGESTS = r"""
+#include <stdlib.h>
+#include "pages.h"
+
+int main(void) {
+    static char chunk[CHUNK + 1], copy[CHUNK];
+    make_key();
+    for (int round = 0; round < 100; round++) {
+        for (int i = 0; i <= CHUNK; i++) chunk[i] = rand();
+        Digest fast = digest_chunk(copy, chunk + 1, CHUNK);
+        Digest plain = digest_portably(NULL, chunk + 1);
+        if (memcmp(&fast, &plain, sizeof(fast)) || memcmp(copy, chunk + 1, CHUNK)) return 1;
+#if defined(__x86_64__)
+        if (__builtin_cpu_supports("avx2")) fast = digest_with_avx2(NULL, chunk + 1);
+        if (memcmp(&fast, &plain, sizeof(fast))) return 1;
+#endif
+    }
+}
+"""
+
+
+def test_hosts_with_different_processors_agree_on_digests(tmp_path):
+    (tmp_path / "digests.c").write_text(DIGESTS)
+    headers = f"-I{ROOT}/memmap_rpc/_memory"
+    for command in (["cc", "-O2", "-pthread", headers, "digests.c"], ["./a.out"]):
+        subprocess.run(command, cwd=tmp_path, check=True, timeout=DEADLINE)

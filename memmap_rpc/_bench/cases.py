@@ -293,7 +293,7 @@ def _change_row(size: int, kind: str, scene: Scene) -> Step:
     """Stock RPC does less: its callee changes a copy, and nothing is sent back."""
     width = min(_REFERENCE_SIDE, size // 4)
     tensor = torch.zeros(size // 4 // width, width)
-    if kind == "shared" or size < 1 << 20:  # A small plain one would not be lent.
+    if kind == "shared" or tensor.nbytes < 1 << 20:  # A small plain one would not be lent.
         tensor = scene.shared(tensor)
     row, is_stock = min(_ROW, len(tensor) - 1), scene.contender == STOCK
     return Step(

@@ -5,12 +5,6 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__x86_64__)
-#define KERNEL static __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define KERNEL static
-#endif
-
 enum { CHUNK = 4096, CHUNK_WORDS = CHUNK / 4, MAX_THREADS = 64 };
 
 typedef struct { uint64_t first, second; } Digest;
@@ -26,22 +20,61 @@ static void make_key(void) {
     }
 }
 
-/* UMAC's NH hash, taken twice. Two chunks that differ have the same digest for one key in 2^64. */
-KERNEL Digest digest_whole(const char *chunk) {
-    typedef uint32_t Word __attribute__((aligned(1), may_alias));
-    const Word *low = (const Word *)chunk, *high = low + CHUNK_WORDS / 2;
-    uint64_t first = 0, second = 0;
-    for (size_t i = 0, j = CHUNK_WORDS / 2; i < CHUNK_WORDS / 2; i++, j++) {
-        first += (uint64_t)(low[i] + key[0][i]) * (high[i] + key[0][j]);
-        second += (uint64_t)(low[i] + key[1][i]) * (high[i] + key[1][j]);
+/* UMAC's NH hash, taken twice. Two chunks that differ have the same digest for one key in 2^64.
+   Unless `target` is NULL, the bytes that were digested are also stored there. */
+static Digest digest_portably(char *target, const char *chunk) {
+    Digest sums = {0, 0};
+    for (size_t i = 0; i < CHUNK_WORDS; i += 2) {
+        uint32_t pair[2];
+        memcpy(pair, chunk + 4 * i, 8);
+        if (target) memcpy(target + 4 * i, pair, 8);
+        sums.first += (uint64_t)(pair[0] + key[0][i]) * (pair[1] + key[0][i + 1]);
+        sums.second += (uint64_t)(pair[0] + key[1][i]) * (pair[1] + key[1][i + 1]);
     }
-    return (Digest){first, second};
+    return sums;
 }
 
-static Digest digest_chunk(const char *chunk, size_t nbytes) {
-    if (nbytes == CHUNK) return digest_whole(chunk);
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+/* The same with vectors of the type `Lanes`. Compilers do not find the instruction `multiply`. */
+#define DEFINE_DIGEST(isa, Lanes, multiply)                                                       \
+    __attribute__((target(#isa))) static Digest digest_with_##isa(char *to, const char *chunk) {  \
+        typedef uint32_t Words __attribute__((vector_size(sizeof(Lanes)), aligned(1), may_alias)); \
+        typedef uint64_t Pairs __attribute__((vector_size(sizeof(Lanes))));                       \
+        Pairs first = {0}, second = {0};                                                          \
+        for (size_t at = 0; at < CHUNK; at += sizeof(Lanes)) {                                    \
+            __builtin_prefetch(chunk + at + CHUNK); /* The processor's own stops at each page. */ \
+            Words words = *(const Words *)(chunk + at);                                           \
+            if (to) __builtin_prefetch(to + at + CHUNK, 1), *(Words *)(to + at) = words;          \
+            Pairs keyed = (Pairs)(words + *(const Words *)&key[0][at / 4]);                       \
+            first += (Pairs)multiply((Lanes)keyed, (Lanes)(keyed >> 32));                         \
+            keyed = (Pairs)(words + *(const Words *)&key[1][at / 4]);                             \
+            second += (Pairs)multiply((Lanes)keyed, (Lanes)(keyed >> 32));                        \
+        }                                                                                         \
+        Digest sums = {0, 0};                                                                     \
+        for (size_t i = 0; i < sizeof(Lanes) / 8; i++)                                            \
+            sums.first += first[i], sums.second += second[i];                                     \
+        return sums;                                                                              \
+    }
+
+DEFINE_DIGEST(avx2, __m256i, _mm256_mul_epu32)
+DEFINE_DIGEST(avx512f, __m512i, _mm512_mul_epu32)
+
+#define digest_whole                                         \
+    (__builtin_cpu_supports("avx512f") ? digest_with_avx512f \
+     : __builtin_cpu_supports("avx2")  ? digest_with_avx2    \
+                                       : digest_portably)
+#else
+#define digest_whole digest_portably
+#endif
+
+static Digest digest_chunk(char *target, const char *chunk, size_t nbytes) {
+    if (nbytes == CHUNK) return digest_whole(target, chunk);
     char padded[CHUNK] = {0};
-    return digest_whole(memcpy(padded, chunk, nbytes));
+    memcpy(padded, chunk, nbytes);
+    if (target) memcpy(target, padded, nbytes);
+    return digest_whole(NULL, padded);
 }
 
 /* One thread's share. Without a target it only digests, and without digests it only copies. */
@@ -57,9 +90,8 @@ static void *run_pass(void *argument) {
     if (!pass.digests) return memcpy(pass.target, pass.source, pass.nbytes);
     for (size_t at = 0; at < pass.nbytes; at += CHUNK) {
         size_t nbytes = pass.nbytes - at < CHUNK ? pass.nbytes - at : CHUNK;
-        const char *chunk = pass.source + at;
-        if (pass.target) chunk = memcpy(pass.target + at, chunk, nbytes);
-        pass.digests[at / CHUNK] = digest_chunk(chunk, nbytes);
+        char *target = pass.target ? pass.target + at : NULL;
+        pass.digests[at / CHUNK] = digest_chunk(target, pass.source + at, nbytes);
     }
     return NULL;
 }

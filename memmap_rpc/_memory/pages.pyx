@@ -1,5 +1,4 @@
 # cython: cdivision=True
-# distutils: extra_compile_args = -ftree-vectorize
 # distutils: include_dirs = memmap_rpc/_memory
 # distutils: depends = memmap_rpc/_memory/pages.h
 """Large copies, and the digests by which a write to a copy is found afterwards."""
@@ -18,7 +17,7 @@ cdef extern from "pages.h" nogil:
         Sums* digests
 
     void make_key()
-    Sums digest_chunk(const char* chunk, size_t nbytes)
+    Sums digest_chunk(char* target, const char* chunk, size_t nbytes)
     void run_in_threads(Pass whole, size_t threads)
 
 
@@ -30,7 +29,7 @@ make_key()
 
 
 cdef Digest digest(const char* chunk, size_t nbytes) noexcept nogil:
-    cdef Sums sums = digest_chunk(chunk, nbytes)
+    cdef Sums sums = digest_chunk(NULL, chunk, nbytes)
     return Digest(sums.first, sums.second)
 
 

@@ -47,7 +47,7 @@ cdef class Client:
     cdef readonly list dropped
     cdef readonly dict unopened  # The notes of replies, by id, until their refs are registered.
     cdef public bint will_flush, is_used
-    cdef public double next_check
+    cdef double next_check
 
     cpdef post(self, Message message, items, double deadline, bint is_quiet=*)
     cpdef Call start(self, Message message, items, double deadline, callback=*)

@@ -24,7 +24,6 @@ class Client:
     unopened: dict[int, bytes]
     will_flush: bool
     is_used: bool
-    next_check: float
     def __init__(self, pool: LeaderFollowers, callbacks: Lane) -> None: ...
     @property
     def is_connected(self) -> bool: ...
