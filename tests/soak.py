@@ -13,6 +13,7 @@ import argparse
 import collections
 import ctypes
 import dataclasses
+import faulthandler
 import logging
 import os
 import random
@@ -128,6 +129,7 @@ def worker(rank, orders, log, rref_ids, setup):
     torch.set_num_threads(1)
     while order := orders.recv():
         number, meeting, seed, quota, victim, direct = order
+        faulthandler.dump_traceback_later(ROUND_SECONDS - 10)  # The log then shows a hang.
         memmap_rpc.enable(threshold=4096, direct=direct)
         # Torch counts its groups and its barriers, and a new worker starts both at 0.
         torch.distributed.rpc._init_counter = number
