@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 
@@ -13,6 +14,8 @@ def register_backend() -> None:
 
 
 def _create(options: Any, _: Any) -> Any:
-    from memmap_rpc.collectives.backend import create
+    from memmap_rpc.collectives.mixed import create
 
-    return create(options)
+    # Torch tells a backend nothing of the group's other backends. Its own frame has them.
+    config = sys._getframe(1).f_locals.get("backend_config")
+    return create(options, {} if config is None else config.get_device_backend_map())

@@ -1,8 +1,9 @@
 """Runs the RPC tests that ship in the torch wheel, on stock torch and then under memmap_rpc.
 
 Whatever passes on stock must pass in every other setting. In "replaced", `memmap_rpc.rpc` stands in
-for torch's RPC, and `exceptions.py` lists the tests that cannot apply to it. Usage: `make
-conformance`, or `make conformance ARGS="-k timeout --settings default"`.
+for torch's RPC, and `exceptions.py` lists the tests that cannot apply to it. Without `-k`, it also
+runs `libraries.py`. Usage: `make conformance`, or
+ `make conformance ARGS="-k timeout --settings default"`.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 from multiprocessing import connection
 from pathlib import Path
 
+import libraries
 import torch
 from exceptions import NOT_FOR_DIRECT_CALLS, reason_not_to_replace
 from torch.distributed import rpc
@@ -156,6 +158,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["MEMMAP_RPC_KEY"] = "conformance"  # Or a dynamic group would make a file for one.
     # Some tests call a worker as soon as their own init_process_group returns, and expect its too.
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     CONTEXT.set_forkserver_preload(
@@ -172,7 +175,7 @@ def main():
     for test in tests:
         if stock[test][0] == "failed":
             print(f"  fails on stock: {test}")
-    broken = 0
+    broken = 0 if options.k else libraries.compare_all()
     for label in options.settings:
         settings = SETTINGS[label]
         if settings == "replaced":

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from memmap_rpc._util import forking
+
 pytest.register_assert_rewrite("harness")
 
 torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
@@ -22,7 +24,7 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"ignore:{start}")
 
 
-# Every worker is forked from one server that has these loaded, so a world starts in half a second.
+# Every worker is forked from a server that has these loaded, so a world starts in half a second.
 multiprocessing.set_forkserver_preload(
     [
         "memmap_rpc._launch",
@@ -39,6 +41,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def fork_server():
+def fork_server(key_of_the_tests):
     """Started inside a test, it would keep that test's stderr, and hide later tracebacks."""
     forkserver.ensure_running()
+    forking.start_server("memmap_rpc._launch")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def key_of_the_tests(tmp_path_factory):
+    """Workers that span hosts must not make a key in the home of whoever runs the tests."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))

@@ -20,7 +20,7 @@ NOT_FOR_OUR_RPC = {
     """,
     "the legacy profiler": ".*profil.*  .*record_function.*",
     "torch's private names and ids": """
-        all_gather.*  debug_info  duplicate_name  register_rpc_backend_.*  shutdown_errors
+        all_gather_timeout  debug_info  duplicate_name  register_rpc_backend_.*  shutdown_errors
         (ignore_)?rref_leak  rref_context_debug_info  rref_timeout  rref_(get_)?type_.*  rref_str
         local_value_not_on_owner  use_rpc_pickler  use_rref_after_shutdown  wait_all_workers_.*
         wait_all  wait_all_(multiple_call|timeout|raise_in_user_func|raise_in_body)

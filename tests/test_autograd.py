@@ -99,6 +99,40 @@ def test_random_graphs_give_the_gradients_of_one_process_and_run_each_node_once(
         assert all(leaf.grad is None for leaf in leaves)
 
 
+def wander(seed, depth, is_spread, *values):
+    """The same with views, in-place ops and `no_grad`. Every call's arguments are copies."""
+    rng, values = random.Random(seed), list(values)
+    for _ in range(rng.randrange(2, 6)):
+        a, b = (rng.choice(values) for _ in range(2))
+        to, way, how, inner = rng.randrange(3), rng.choice(CALLS), rng.randrange(6), rng.random()
+        if how == 0:
+            values.append(a.t())
+        elif how == 1:
+            values.append(total := a + b)
+            total[rng.randrange(2)].mul_(1.5)
+        elif how == 2 or not depth:
+            values.append((a.sin() * b.cos()) + b[:1].expand(2, 2))
+        else:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and how != 3):
+                args = inner, depth - 1, is_spread, a, b
+                found = way(to, wander, *args) if is_spread else wander(*args)
+                values += found[:2]  # The third is unused, and its slope is infinite.
+    return [rng.choice(values) * 1, values[-1] + values[0], (values[0] - values[0].detach()).sqrt()]
+
+
+@world(3, **OWN)
+def test_random_graphs_with_views_in_place_ops_and_no_grad_agree_with_one_process():
+    for seed in range(150):
+        leaves = [torch.rand(2, 2, dtype=torch.double, requires_grad=True) for _ in range(2)]
+        loss = (wander(seed, 3, False, *leaves)[seed % 2] + leaves[0]).sum()
+        expected = torch.autograd.grad(loss, leaves, allow_unused=True)
+        with rpc.autograd.context() as context_id:
+            spread = (wander(seed, 3, True, *leaves)[seed % 2] + leaves[0]).sum()
+            rpc.autograd.backward(context_id, [spread])
+            found = rpc.autograd.get_gradients(context_id)
+            torch.testing.assert_close([spread, *map(found.get, leaves)], [loss, *expected])
+
+
 def scaled(rref, x):
     return rref.local_value() * x
 

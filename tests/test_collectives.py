@@ -490,3 +490,26 @@ def test_distributed_checkpoints_are_saved_in_the_background(rank, tmp_path):
     checkpoint.async_save({"x": torch.arange(3)}, checkpoint_id=tmp_path).result(DEADLINE)
     checkpoint.load(state := {"x": torch.zeros(3, dtype=torch.long)}, checkpoint_id=tmp_path)
     assert state["x"].tolist() == [0, 1, 2]
+
+
+@group()
+def test_all_gather_coalesced_fills_a_list_for_each_rank(rank):
+    inputs = [torch.full((2,), rank), torch.full((3,), 10 + rank)]
+    outputs = [[torch.empty_like(each) for each in inputs] for _ in range(2)]
+    with pytest.warns(FutureWarning):
+        dist.all_gather_coalesced(outputs, inputs)
+    assert [[each[-1].item() for each in of_rank] for of_rank in outputs] == [[0, 10], [1, 11]]
+
+
+@group()
+def test_profiler_has_an_event_for_each_operation(rank):
+    with torch.autograd.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(2))
+        dist.barrier(async_op=True).wait()
+        (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
+    names = [event.name for event in profile.function_events if event.name.startswith("memmap:")]
+    assert names == [
+        "memmap:all_reduce",
+        "memmap:barrier",
+        "memmap:recv" if rank else "memmap:send",
+    ]

@@ -24,3 +24,22 @@ def test_slice_passes_under_both_sharing_modes_and_on_our_own_rpc():
     assert counts == [
         f"{s}: {len(SLICE)} passed, 0 failed, 0 skipped" for s in ("stock", *SETTINGS)
     ]
+
+
+def test_libraries_import_on_our_own_rpc_and_a_name_that_it_lacks_says_so(tmp_path):
+    (tmp_path / "program.py").write_text(LIBRARIES)
+    assert python("-m", "memmap_rpc", "run", "--replace-rpc", tmp_path / "program.py") == "ok\n"
+
+
+LIBRARIES = """
+import pytest, torch, torch_geometric.distributed, torchopt.distributed
+from torch.distributed import rpc
+
+import memmap_rpc
+
+assert torch._C._distributed_rpc.PyRRef is memmap_rpc.rpc.RRef and rpc.AllGatherStates()
+assert not torch_geometric.distributed.rpc.rpc_is_initialized()
+with pytest.raises(AttributeError, match="memmap_rpc.rpc has replaced .* lacks its _wait_all"):
+    rpc.api._wait_all
+print("ok")
+"""

@@ -4,12 +4,17 @@ import concurrent.futures
 import ctypes
 import os
 import pickle
+import re
+import resource
+import signal
 import socket
 import subprocess
 import time
 
+import numpy as np
 import psutil
 import pytest
+import test_devices
 import torch
 import zmq
 from containers import ADDRESSES, INTERFACE, contain, two_hosts
@@ -19,6 +24,7 @@ from harness import (
     MIB,
     drop_kept,
     eventually,
+    get_kept,
     identity,
     keep,
     kept,
@@ -32,7 +38,7 @@ from test_refs import Value, labels_alive
 
 from memmap_rpc._net import VERSION
 from memmap_rpc._rpc.group import state
-from memmap_rpc.errors import BrokenError, MemmapRpcError, PeerError
+from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError, PeerError
 
 URL = f"tcp://{ADDRESSES[0]}:29500"
 NEAR, FAR = 1, 2
@@ -53,6 +59,11 @@ class Cluster:
         for puppet in puppets:
             puppet.result()
         return puppets
+
+    def slow_down(self, rate):
+        for host in self.hosts:
+            shape = f"qdisc add dev {INTERFACE} root tbf rate {rate} burst 64k latency 50ms"
+            subprocess.run(["tc", "-n", host, *shape.split()], check=True, timeout=DEADLINE)
 
     def set_link(self, how):
         command = ["ip", "-n", self.hosts[1], "link", "set", INTERFACE, how]
@@ -90,6 +101,7 @@ def check_tensors():
     for _ in range(10):  # What is sent is what the tensor held at the call.
         calls.append(rpc.rpc_async(FAR, torch.unique, (tensor.add_(1),)))
     assert [each.tolist() for each in torch.futures.wait_all(calls)] == [[n] for n in range(1, 11)]
+    assert via_sync(FAR, identity, [*matrix[:200].clone().unbind()])[7].equal(matrix[7])
     many = [rpc.rpc_async(FAR, abs, (-number,)) for number in range(20_000)]
     assert torch.futures.wait_all(many) == [*range(20_000)]
 
@@ -115,7 +127,7 @@ def endpoint():
 
 def knock(address):
     """What a stranger is told who skips the handshake, or fails it, and then sends a call."""
-    call = b"M\x02" + bytes(14 + 24) + pickle.dumps(Bomb())
+    call = b"M\x02" + bytes(22 + 24) + pickle.dumps(Bomb())
     hello = b"H%c" % VERSION + bytes(16) + address.encode() + b" stranger stranger"
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.set(zmq.RCVTIMEO, 1000 * DEADLINE)
@@ -263,3 +275,163 @@ def test_worker_that_would_listen_on_loopback_alone_says_so(cluster):
     cluster.puppet(FAR).begin(join, URL, 1, 2)
     with pytest.raises(MemmapRpcError, match="could not reach this worker at 127.0.0.1"):
         first.result()
+
+
+@pytest.mark.parametrize("loopback", [0, 1])
+def test_dynamic_group_says_so_too(cluster, loopback):
+    first, second = (
+        cluster.puppet(host, **({"TP_SOCKET_IFNAME": "lo"} if rank == loopback else {}))
+        for rank, host in enumerate((0, FAR))
+    )
+    first.do(join, URL, 0, None)
+    with pytest.raises(MemmapRpcError, match="could not reach (worker0|this worker) at 127.0.0.1"):
+        second.do(join, URL, 1, None)
+
+
+def test_default_key_is_a_private_file_that_hosts_must_have_in_common(cluster, tmp_path):
+    def start_all(far_home):
+        homes = [str(tmp_path / home) for home in ("near", "near", far_home)]
+        return [
+            cluster.puppet(rank, MEMMAP_RPC_KEY="", XDG_CONFIG_HOME=home).begin(join, URL, rank)
+            for rank, home in enumerate(homes)
+        ]
+
+    for puppet in (puppets := start_all("far")):
+        with pytest.raises(MismatchError, match="another key.*copy the file"):
+            puppet.result()
+    for puppet in puppets:
+        puppet.kill()
+    [key] = (tmp_path / "near" / "memmap_rpc").iterdir()
+    assert (key.name, key.stat().st_mode & 0o777, len(key.read_text())) == ("key", 0o600, 65)
+    for puppet in (puppets := start_all("near")):
+        puppet.result()
+    assert puppets[0].do(via_sync, FAR, abs, -1) == 1
+
+
+def note_values(tensor):
+    kept.setdefault("seen", []).append(tensor.unique().tolist())
+
+
+def refill_after_a_timeout():
+    tensor = torch.zeros(4 * MIB)
+    via_sync(FAR, int)
+    with pytest.raises(RuntimeError, match="timeout"):
+        rpc.rpc_sync(FAR, note_values, (tensor,), timeout=0.1)
+    via_sync(FAR, note_values, tensor.fill_(1)[: MIB // 2])
+    return via_sync(FAR, get_kept, "seen")
+
+
+def test_send_that_outlasts_its_timeout_is_never_run_on_torn_data(cluster):
+    first, *_ = cluster.group()
+    cluster.slow_down("100mbit")
+    assert first.do(refill_after_a_timeout) == [[1]]
+
+
+def send_slowly():
+    for large in (bytes(2 * MIB), np.ones(MIB // 4), [*map(torch.ones, [512] * 1024)]):
+        assert via_sync(FAR, len, large) == len(large)
+    assert via_sync(FAR, torch.ones, MIB // 2).sum() == MIB // 2
+
+
+def test_message_may_take_longer_than_the_heartbeat(cluster):
+    first, *_ = puppets = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
+    cluster.slow_down("12mbit")
+    first.do(send_slowly)
+    all_do(puppets, shutdown)
+
+
+def send_into_silence():
+    with pytest.raises(BrokenError, match="worker2.*host cannot be reached"):
+        rpc.rpc_sync(FAR, len, (torch.ones(4 * MIB),), timeout=0)
+
+
+def test_link_that_goes_down_with_data_queued_is_noticed(cluster):
+    first, second, _ = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1")
+    first.do(via_sync, FAR, int)
+    cluster.set_link("down")
+    first.do(send_into_silence)
+    all_do([first, second], shutdown)
+
+
+def take_a_ref():
+    kept["x"] = rpc.remote(0, Value, ("dropped",))
+    kept["x"].to_here()
+
+
+def pass_it_on():
+    via_sync(NEAR, keep, kept["x"])
+
+
+def test_ref_from_a_worker_that_its_owner_has_given_up_raises_promptly(cluster):
+    first, second, far = cluster.group(MEMMAP_RPC_HEARTBEAT_TIMEOUT="1000")
+    far.do(take_a_ref)
+    first.do(give_up_the_far_worker)
+    eventually(lambda: not first.do(labels_alive))
+    far.do(pass_it_on)
+    with pytest.raises(BrokenError, match="worker0"):
+        second.do(label_of_kept)
+
+
+def give_up_the_far_worker():
+    state.group.peers[FAR].declare_dead()
+
+
+def call_with_few_descriptors():
+    limits, failures = resource.getrlimit(resource.RLIMIT_NOFILE), 0
+    for spare in range(12):
+        held = [os.open(os.devnull, os.O_RDONLY) for _ in range(100)]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (held[-1] + 1 + spare, limits[1]))
+        try:
+            via_sync(FAR, int)
+        except PeerError as error:
+            assert type(error) is PeerError and re.search("many open|ulimit", str(error)), error
+            failures += 1
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for fd in held:
+            os.close(fd)
+    assert failures and via_sync(FAR, abs, -1) == 1
+
+
+def test_shortage_of_descriptors_fails_only_its_calls(cluster):
+    cluster.group()[0].do(call_with_few_descriptors)
+
+
+def fork_and_die():
+    if not os.fork():
+        time.sleep(DEADLINE)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def lose_a_worker_with_a_child():
+    via_sync(FAR, via_sync, 0, int)
+    with pytest.raises(BrokenError, match="worker2"):
+        rpc.rpc_sync(FAR, fork_and_die, timeout=20)
+
+
+def in_network(network, func, *args):
+    """Without process ids of its own, whose end would take a forked child along."""
+    with open(f"/run/netns/{network}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    os.setsid()
+    func(*args)
+
+
+def test_killed_worker_is_noticed_at_once_though_its_child_lives(cluster):
+    puppets = [cluster.puppet(0), cluster.puppet(1)]
+    puppets.append(
+        far := Puppet(cluster._start, in_network, cluster.hosts[1], MEMMAP_RPC_KEY="secret")
+    )
+    for puppet in [each.begin(join, URL, rank) for rank, each in enumerate(puppets)]:
+        puppet.result()
+    try:
+        puppets[0].do(lose_a_worker_with_a_child)
+    finally:
+        os.killpg(far.process.pid, signal.SIGKILL)
+
+
+def test_tensors_on_an_accelerator_cross_too(cluster):
+    puppets = [cluster.puppet(rank) for rank in range(3)]
+    all_do(puppets, test_devices.with_devices)
+    for puppet in [each.begin(join, URL, rank) for rank, each in enumerate(puppets)]:
+        puppet.result()
+    puppets[0].do(test_devices.check_copies, FAR)

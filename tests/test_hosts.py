@@ -5,6 +5,7 @@ import errno
 import os
 import time
 
+import numpy as np
 import psutil
 import pytest
 import test_loans
@@ -90,6 +91,10 @@ def lent_tensor_is_written_back_from_another_host(folder):
     test_loans.check_that_writes_arrive(FAR)
     test_loans.check_that_kept_tensors_are_independent(FAR)
     test_loans.check_that_calls_in_flight_merge(FAR)
+    test_loans.check_that_late_writes_stay_with_the_callee(FAR)
+    array = np.zeros(MIB)  # Unlike a tensor, it may be refilled as soon as it has been sent.
+    calls = [rpc.rpc_async(FAR, np.unique, (np.add(array, 1, out=array),)) for _ in range(10)]
+    assert [call.wait().tolist() for call in calls] == [[n] for n in range(1, 11)]
     tensor, before = torch.zeros(8 * MIB), received()
     via_sync(FAR, total, tensor)
     via_sync(FAR, torch.Tensor.__setitem__, tensor, MIB, 1)

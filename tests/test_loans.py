@@ -520,3 +520,97 @@ def test_send_loses_no_write_of_another_thread():
         stop.set()
         thread.join(DEADLINE)
         assert counts and all(counts) and values(tensor[0]) == [8]
+
+
+class WatchedFuture(torch.futures.Future):
+    def __init__(self):
+        super().__init__()
+        self.is_watched = threading.Event()
+
+    def add_done_callback(self, callback):
+        super().add_done_callback(callback)
+        self.is_watched.set()
+
+
+@memmap_rpc.rpc.functions.async_execution
+def answer_and_write_on(x):
+    def work():
+        assert future.is_watched.wait(DEADLINE)
+        future.set_result(add_one(x))
+        x.mul_(100)
+
+    future = WatchedFuture()
+    threading.Thread(target=work).start()
+    return future
+
+
+def check_that_late_writes_stay_with_the_callee(to):
+    for call in CALLS:
+        for tensor in each_way(8):
+            call(to, answer_and_write_on, tensor)
+            assert values(tensor) == [1]
+
+
+@world()
+def test_write_after_the_future_has_completed_stays_with_the_callee():
+    check_that_late_writes_stay_with_the_callee(1)
+
+
+def read_for(x, seconds):
+    time.sleep(seconds)
+    return float(x[0, 0])
+
+
+@world(noisy=True)
+def test_reader_is_unharmed_while_another_call_with_its_tensor_times_out():
+    for _ in range(3):
+        tensor = moved(torch.zeros(32, WIDTH))
+        late = rpc.rpc_async(1, read_for, (tensor, 0.4), timeout=0.1)
+        readers = [rpc.rpc_async(1, read_for, (tensor, 0.09 + 0.005 * n)) for n in range(10)]
+        assert torch.futures.wait_all(readers) == [0] * 10
+        with pytest.raises(RuntimeError, match="timeout"):
+            late.wait()
+
+
+@world()
+def test_resizing_an_argument_during_its_call_raises():
+    for tensor in (large(), moved(large())):
+        call = rpc.rpc_async(1, write_at_gate, (tensor,))
+        eventually(lambda: via_sync(1, get_kept_count) == 1)
+        tensor.resize_(2 * WIDTH)
+        via_sync(1, open_gate, 1)
+        with pytest.raises(RuntimeError, match="resized or moved"):
+            call.wait()
+
+
+def get_kept_count():
+    return kept.get("waiting")
+
+
+def move_and_add(x, amount):
+    x.share_memory_().data.add_(amount)
+
+
+@world(noisy=True)
+def test_unseen_write_to_a_storage_that_the_callee_has_moved_raises():
+    for tensor in each_way():
+        via_sync(1, move_and_add, tensor, 0)
+        with pytest.raises(RuntimeError, match="grown or moved"):
+            via_sync(1, move_and_add, tensor, 1)
+
+
+def share_kept():
+    return is_shared(memmap_rpc.share(kept["x"])) and is_shared(kept["x"])
+
+
+@moving
+@world()
+def test_tensor_that_was_lent_or_kept_can_still_be_shared_in_place():
+    via_sync(1, keep, moved(large(2)))
+    eventually(lambda: via_sync(1, share_kept))
+    tensors = moved(large(2)), via_sync(1, large, 2)
+    in_forked_child(int)()
+    for tensor in tensors:
+        eventually(lambda tensor=tensor: memmap_rpc.share(tensor).data_ptr() == tensor.data_ptr())
+        via_sync(1, add_one, tensor[:3])
+        assert tensor[:4].tolist() == [3, 3, 3, 2]

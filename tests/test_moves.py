@@ -150,6 +150,22 @@ def test_result_of_an_all_reduce_in_flight_is_not_lost_to_a_send(backend, tmp_pa
         via_sync(rank, dist.destroy_process_group)
 
 
+@world(routes=["own"])
+def test_result_of_gloos_all_reduce_in_flight_is_not_lost_to_share(tmp_path):
+    joined = memmap_rpc.rpc.rpc_async(1, join_group, (1, "gloo", tmp_path))
+    join_group(0, "gloo", tmp_path)
+    joined.wait()
+    buffer, idle = torch.zeros(2, MIB), torch.zeros(2, 3)
+    work, rows = dist.all_reduce(buffer[1], async_op=True), [idle[0], idle[1]]
+    assert is_shared(share(buffer[0])) and not is_shared(buffer)
+    assert is_shared(share(rows[0])) and is_shared(rows[1]) == memmap_rpc._memory.CAN_MOVE
+    via_sync(1, add_ones)
+    work.wait()
+    assert buffer[1].unique().tolist() == [1]
+    for rank in (1, 0):
+        via_sync(rank, dist.destroy_process_group)
+
+
 def join_group(rank, backend, folder):
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
 

@@ -360,3 +360,24 @@ def test_example_trains_under_torchrun():
 def test_mean_is_contiguous_whatever_the_parts_strides(count):
     mean = parallel.mean_reducer([torch.arange(6.0).view(2, 3).t()] * count)
     assert mean.view(-1).tolist() == [0, 3, 1, 4, 2, 5]
+
+
+@world()
+def test_arguments_that_contain_themselves_are_refused():
+    for cyclic in ({"x": torch.ones(2)}, [torch.ones(2), None]):
+        cyclic[1] = (cyclic,)
+        with pytest.raises(ValueError, match="contain themselves"):
+            parallel.remote_sync_call(len, args=(cyclic,))
+        args = (parallel.broadcast(cyclic),)
+        assert parallel.remote_sync_call(len, args=args) == [2]
+
+
+def plus_value(batch, rref):
+    return batch.sum() + rref.to_here()
+
+
+@world(routes=["direct"])
+def test_rrefs_of_either_rpc_can_be_arguments_whatever_has_been_imported():
+    for api in (rpc, memmap_rpc.rpc):
+        assert parallel.remote_sync_call(plus_value, args=(torch.ones(2), api.RRef(5))) == [6, 6]
+    assert parallel.remote_sync_call(lambda x: len(x), args=(torch.ones(2),)) == [1, 1]

@@ -212,3 +212,33 @@ def test_workers_keep_a_graph_only_as_long_as_the_caller_does():
     [result] = remember_weakly(torch.ones(2, requires_grad=True))
     result.backward()
     eventually(lambda: via_sync(1, is_forgotten))
+
+
+def with_a_metric(batch, weight, unused):
+    return (batch * weight).mean(), (weight - 1).sqrt()
+
+
+@world()
+def test_unused_result_or_argument_with_an_infinite_slope_adds_nothing():
+    weight = torch.ones((), requires_grad=True)
+    with parallel.autograd.context() as context_id:
+        args = torch.ones(4), *map(parallel.broadcast, (weight, (weight - 1).sqrt()))
+        parts = parallel.remote_sync_call(with_a_metric, args=args)
+        assert parallel.autograd.grad(context_id, sum(p[0] for p in parts), weight) == (2,)
+
+
+def normalized(module, batch):
+    return module(batch).sum()
+
+
+@world()
+def test_batch_norm_is_updated_by_the_first_part_as_in_data_parallel():
+    module, batch = torch.nn.Sequential(torch.nn.BatchNorm1d(3)), torch.rand(8, 3)
+    reference = copy.deepcopy(module)
+    for grad_is_on in (True, False):
+        with torch.set_grad_enabled(grad_is_on):
+            parallel.parallelize()(normalized)(module, batch)
+            reference(batch[:4])
+        torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    parallel.parallelize()(normalized)(by_value(module), batch)
+    assert module[0].num_batches_tracked == 2

@@ -234,6 +234,28 @@ def test_init_shuts_down_even_if_a_worker_died(victim, direct):
         succeed(*(task for rank, task in enumerate(tasks) if rank != victim))
 
 
+def step_of_this_task():
+    return int(os.environ["SLURM_STEP_ID"])
+
+
+def task_of_a_step(step, rank, port, done):
+    os.environ.update(LOOPBACK, SLURM_PROCID=str(rank), SLURM_NTASKS="4", SLURM_STEP_NUM_TASKS="2")
+    os.environ.update(SLURM_JOB_ID="7", SLURM_STEP_ID=str(step), WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with memmap_rpc.init():
+        for api in (rpc, memmap_rpc.rpc):
+            assert api.rpc_sync(1 - rank, step_of_this_task) == step
+        done[step, rank] = 1
+        eventually(done.all, DEADLINE)
+
+
+def test_two_steps_of_one_job_form_two_groups():
+    port, done = free_port(), memmap_rpc.zeros(2, 2)
+    with processes() as start:
+        order = (0, 0), (1, 1), (0, 1), (1, 0)
+        succeed(*(start(task_of_a_step, *place, port, done) for place in order))
+
+
 def lonely_task(port):
     os.environ.update(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with pytest.raises(TimeoutError, match="2 workers did not meet"), memmap_rpc.init(timeout=1):
@@ -270,7 +292,7 @@ def test_missing_or_bad_variable_is_named(variables, text):
 def test_slurm_job_meets_on_its_first_node(nodes, host):
     variables = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "1234567"}
     job = environment.read_job({**variables, "SLURM_JOB_NODELIST": nodes})
-    assert job == (1, 2, f"tcp://{host}:24567")
+    assert job == (1, 2, f"tcp://{host}:24567", "1234567.0")
 
 
 def hooked_names():

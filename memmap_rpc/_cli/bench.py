@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import multiprocessing
 import os
-from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
@@ -15,6 +13,7 @@ from memmap_rpc._bench import report
 from memmap_rpc._bench.plan import CASES, DEFAULT_CASES, RPC_CASES, Plan
 from memmap_rpc._cli import options
 from memmap_rpc._cli.options import UsageError
+from memmap_rpc._util import forking
 
 _STDOUT = "-"
 # The caller's tensor, stock RPC's copies of it on both sides, and a block or two of the pool.
@@ -25,8 +24,7 @@ def main(argv: list[str]) -> int:
     plan, given = parse(argv)
     machine = report.machine()
     # Started now, the fork server imports torch while this process does.
-    multiprocessing.set_forkserver_preload(["memmap_rpc._bench.runner"])
-    forkserver.ensure_running()
+    forking.start_server("memmap_rpc._bench.runner")
     from memmap_rpc._bench import runner
 
     rows = runner.run(plan, given.rank, given.port)

@@ -5,13 +5,15 @@ tensor travels to one destination, and makes a `Message`. That arrives as a `Del
 gives the value back.
 """
 
-from memmap_rpc._codec.code import is_interactive
+from memmap_rpc._codec import devices
+from memmap_rpc._codec.code import is_interactive, is_sent_whole
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._codec.far_files import boot_id
 from memmap_rpc._codec.kinds import Reason
 from memmap_rpc._codec.loans import Loans, write_back
 from memmap_rpc._codec.packing import CarrierNeededError, Message, pack
 from memmap_rpc._codec.pickler import PLAIN, ByValue, Dialect, by_value, dumps
+from memmap_rpc._codec.pieces import overlapping
 from memmap_rpc._codec.rule import (
     DEFAULT_THRESHOLD,
     Policy,
@@ -20,7 +22,7 @@ from memmap_rpc._codec.rule import (
     is_same_memory,
     prepare_parts,
 )
-from memmap_rpc._codec.unpacking import Delivery
+from memmap_rpc._codec.unpacking import Delivery, expect_writes
 from memmap_rpc._codec.values import decode, encode
 
 __all__ = [
@@ -40,11 +42,15 @@ __all__ = [
     "boot_id",
     "by_value",
     "decode",
+    "devices",
     "dumps",
     "encode",
+    "expect_writes",
     "is_interactive",
     "is_promised",
     "is_same_memory",
+    "is_sent_whole",
+    "overlapping",
     "pack",
     "prepare_parts",
     "write_back",

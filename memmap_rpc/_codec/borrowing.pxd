@@ -20,6 +20,7 @@ cdef class Borrowed:
 
     cdef add(self, tensor, bint stays_plain)
     cdef tuple end(self)
+    cdef bint differs_where_it_is_now(self) except -1
     cdef tuple changes(self)
 
 

@@ -6,11 +6,9 @@ from memmap_rpc import _memory as memory
 from memmap_rpc.errors import SharingError
 
 from memmap_rpc._codec.buffers cimport malformed
-from memmap_rpc._codec.loans cimport (
-    BY_VALUE, CLAIMED, DIRECT, MIRROR, PARTED, digests_at, mirror_size,
-)
+from memmap_rpc._codec.loans cimport BY_VALUE, DIRECT, MIRROR, digests_at, mirror_size
 from memmap_rpc._memory cimport pages
-from memmap_rpc._memory.arena cimport Arena
+from memmap_rpc._memory.arena cimport CLAIMED, PARTED, Arena
 from memmap_rpc._memory.pages cimport CHUNK, chunks_in, differ
 from memmap_rpc._memory.storage cimport LENT, PRIVATE, new_place, place_of, storage_in
 from memmap_rpc._memory.waits cimport add64, full_fence, load64, replace64
@@ -35,7 +33,7 @@ cdef Borrowed borrow_region(uint64_t id, Way way, Region region, size_t nbytes):
 cdef Borrowed borrow_value(uint64_t id, storage):
     new_place(storage, None, LENT)
     cdef Borrowed borrowed = _new(id, BY_VALUE, storage, storage.data_ptr(), storage.nbytes())
-    borrowed.own_digests = _digests_of(borrowed)
+    borrowed.own_digests = _digests_of(borrowed.address, borrowed.nbytes)
     borrowed.digests = <Digest*><char*>borrowed.own_digests
     return borrowed
 
@@ -48,9 +46,9 @@ cdef Borrowed _new(uint64_t id, Way way, storage, size_t address, size_t nbytes)
     return borrowed
 
 
-cdef bytearray _digests_of(Borrowed borrowed):
-    cdef bytearray digests = bytearray(chunks_in(borrowed.nbytes) * sizeof(Digest))
-    pages.copy(NULL, <char*>borrowed.address, borrowed.nbytes, <Digest*><char*>digests)
+cdef bytearray _digests_of(size_t address, size_t nbytes):
+    cdef bytearray digests = bytearray(chunks_in(nbytes) * sizeof(Digest))
+    pages.copy(NULL, <char*>address, nbytes, <Digest*><char*>digests)
     return digests
 
 
@@ -68,7 +66,9 @@ cdef class Borrowed:
         cdef bint has_moved = self.storage.data_ptr() != self.address
         cdef tuple change = None
         self.place.role = PRIVATE
-        if self.way == BY_VALUE and not has_moved:
+        if has_moved:
+            is_written = is_written or self.differs_where_it_is_now()
+        elif self.way == BY_VALUE:
             change = self.changes()
         self.tensors = self.storage = None
         end_loan(self.on_loan)
@@ -83,8 +83,9 @@ cdef class Borrowed:
                     change = self.id, 0, self.nbytes, None, None
             if self.place.region is not None:  # Its storage lives on.
                 add64(&record.keeps, 1)
-                if not (self.way == MIRROR and replace64(&record.terms, 0, CLAIMED)):
-                    self.region.part()
+                is_needed = change is not None or self.way == DIRECT  # By the lender, as it is now.
+                if is_needed or not replace64(&record.terms, 0, CLAIMED):
+                    self.region.part(True)
             self.region.loans, self.region = 0, None
         if has_moved and is_written:
             raise SharingError(
@@ -93,9 +94,17 @@ cdef class Borrowed:
             )
         return change
 
+    cdef bint differs_where_it_is_now(self) except -1:
+        if self.storage.nbytes() != self.nbytes:
+            return True
+        now = _digests_of(self.storage.data_ptr(), self.nbytes)
+        if self.way == BY_VALUE:
+            return now != self.own_digests
+        return now != _digests_of(self.address, self.nbytes)
+
     cdef tuple changes(self):
         """The bytes of a copy from its first changed chunk to its last."""
-        cdef bytearray digests = _digests_of(self)
+        cdef bytearray digests = _digests_of(self.address, self.nbytes)
         cdef Digest* now = <Digest*><char*>digests
         cdef size_t first = 0, end = chunks_in(self.nbytes)
         while first < end and not differ(now[first], self.digests[first]):
@@ -111,5 +120,6 @@ cdef class Borrowed:
         if self.way == MIRROR:
             return self.id, start, stop, None, None
         data = memory.view_of(self.storage, torch.uint8, start, (stop - start,), (1,))
+        data = data.clone()  # The callee may keep the tensor, and write on while this travels.
         known = bytes(self.own_digests[first * sizeof(Digest) : end * sizeof(Digest)])
         return self.id, start, stop, data, known

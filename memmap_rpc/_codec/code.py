@@ -5,15 +5,27 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import weakref
 from typing import Any
 
+import cloudpickle
+
 _MAIN = "__main__", "__mp_main__"
+_known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # Those that were sent or received whole.
 
 
 @functools.cache
 def is_interactive() -> bool:
     """Whether the main module has no file for other processes to load, as in a notebook."""
     return not os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or "")
+
+
+def is_sent_whole(module: str | None) -> bool:
+    """Whether even the importable functions and classes of a module travel as code."""
+    if module in _MAIN:
+        return is_interactive()
+    packages = cloudpickle.list_registry_pickle_by_value()
+    return bool(packages) and any(f"{module}.".startswith(f"{each}.") for each in packages)
 
 
 def is_importable(obj: Any) -> bool:
@@ -23,9 +35,23 @@ def is_importable(obj: Any) -> bool:
     uses. Programs that are written for RPC count on reaching the callee's own globals.
     """
     module = getattr(obj, "__module__", None)
-    if module not in sys.modules or (module in _MAIN and is_interactive()):
+    if module not in sys.modules or is_sent_whole(module):
         return False
     try:
         return functools.reduce(getattr, obj.__qualname__.split("."), sys.modules[module]) is obj
     except AttributeError:
         return False
+
+
+def leaving_known_class(cls: type, reduced: Any) -> Any:
+    """Cloudpickle finds a class that the receiver has already, but then overwrites its methods."""
+    if not isinstance(reduced, tuple) or len(reduced) < 6:
+        return reduced
+    _known_classes.add(cls)
+    return *reduced[:5], functools.partial(_fill_if_new, reduced[5])
+
+
+def _fill_if_new(fill: Any, cls: type, state: Any) -> None:
+    if cls not in _known_classes:
+        fill(cls, state)
+        _known_classes.add(cls)

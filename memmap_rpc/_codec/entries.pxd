@@ -10,6 +10,7 @@ cdef class Entry:
     cdef readonly bint dense, is_parameter, needs_grad
     cdef readonly Py_ssize_t nbytes
     cdef public str refusal
+    cdef public bint is_array  # Its sender may refill it as soon as the call has been made.
     # A simple tensor is contiguous, is not empty and has few dimensions. Only it has the rest.
     cdef bint is_simple
     cdef size_t address
@@ -22,4 +23,5 @@ cdef class Entry:
 
 cdef class Encoded:
     cdef readonly bytes payload
-    cdef readonly object entries, refs, others
+    cdef readonly object entries, refs, others, modules
+    cdef public bint has_devices

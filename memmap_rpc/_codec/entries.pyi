@@ -13,6 +13,7 @@ class Entry:
     needs_grad: bool
     nbytes: int
     refusal: str
+    is_array: bool
     def __init__(
         self, tensor: torch.Tensor, scope: object = None, of: torch.Tensor | None = None
     ) -> None: ...
@@ -22,10 +23,13 @@ class Encoded:
     entries: Sequence[Entry]
     refs: Sequence[Any]
     others: Sequence[torch.Tensor]
+    modules: Sequence[torch.nn.Module]
+    has_devices: bool
     def __init__(
         self,
         payload: bytes,
         entries: Sequence[Entry] = (),
         refs: Sequence[Any] = (),
         others: Sequence[torch.Tensor] = (),
+        modules: Sequence[torch.nn.Module] = (),
     ) -> None: ...

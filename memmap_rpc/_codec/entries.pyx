@@ -57,7 +57,9 @@ cdef class Entry:
         self.is_parameter = of is not None
         self.source = of if self.is_parameter else tensor  # The object that the user sent.
         self.needs_grad = self.source.requires_grad
-        self.is_simple = self.fill_from_dlpack()
+        self.is_simple = self.fill_from_dlpack() and self.address
+        if not self.is_simple and tensor._is_zerotensor():  # Such a gradient has no memory.
+            tensor = self.tensor = torch.zeros_like(tensor, requires_grad=tensor.requires_grad)
         self.dense = self.is_simple or (
             tensor.is_cpu
             and tensor.layout is strided
@@ -93,7 +95,10 @@ cdef class Encoded:
     """The payload refers to entries and refs by their position.
 
     `others` has the tensors that require grad, but were pickled in parts, such as sparse ones.
+    `modules` has the instances of `nn.Module` in the value. If it `has_devices`, some entries are on
+    an accelerator, and no other transport will take them.
     """
 
-    def __init__(self, bytes payload, entries=(), refs=(), others=()):
+    def __init__(self, bytes payload, entries=(), refs=(), others=(), modules=()):
         self.payload, self.entries, self.refs, self.others = payload, entries, refs, others
+        self.modules = modules

@@ -4,8 +4,13 @@
 #
 # Each piece becomes one storage, and each view one tensor. The payload is the encoded value, and
 # refers to tensors by their position. Numbers are little-endian, as on every supported machine.
+# If some tensors must land on accelerators, the payload starts with PLACED and a list of those.
 
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+
+
+cdef enum:
+    PLACED = 0x7F  # No encoded value starts with this byte.
 
 
 cdef struct Sizes:

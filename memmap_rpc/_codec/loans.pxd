@@ -1,6 +1,6 @@
 # The two sides of a loan within a host meet in three words of its block's slot:
 #
-# - `terms` has the flags below.
+# - `terms` has the flags JOINED, CLAIMED and PARTED.
 # - `writes` counts, for a direct loan, the calls whose function changed the tensor's version. For a
 #   mirror, it counts the write-backs that have begun.
 # - `keeps` counts the calls whose callee kept the tensor.
@@ -14,12 +14,6 @@ from memmap_rpc._memory.moves cimport Use
 from memmap_rpc._memory.pages cimport Digest, chunks_in
 from memmap_rpc._memory.region cimport Region
 from memmap_rpc._memory.storage cimport Place
-
-
-cdef enum:
-    JOINED = 1  # Several calls have this mirror, so no callee may take it for its own.
-    CLAIMED = 2  # The callee has taken this mirror for its own, so no other call may join.
-    PARTED = 4  # The lender has left this block, so writes to it must be written back.
 
 
 cdef enum Way:

@@ -20,6 +20,7 @@ from memmap_rpc._util import private
 from memmap_rpc.errors import OutOfMemoryError
 
 from memmap_rpc._memory cimport pages
+from memmap_rpc._memory.arena cimport JOINED, PARTED
 from memmap_rpc._memory.libc cimport epoch
 from memmap_rpc._memory.moves cimport move, obstacle, use
 from memmap_rpc._memory.pages cimport CHUNK
@@ -31,6 +32,7 @@ from memmap_rpc._memory.waits cimport add64, full_fence, load64, replace64
 cdef enum:
     COST_OF_KEEPING = 8
 
+cdef str MOVED = "its storage was resized or moved during the call."
 cdef dict in_flight = {}  # By id.
 cdef dict joinable = {}  # Mirrors, by the bytes that they stand for.
 cdef uint64_t loans_made = 0
@@ -80,9 +82,9 @@ cdef class Loan(Merger):
         return load64(terms) == JOINED or replace64(terms, 0, JOINED)
 
     cdef end(self, holder, bint is_answered):
-        tensors = self.holders.pop(holder)
         if not is_answered:
             self.abandon()
+        tensors = self.holders.pop(holder)
         if self.way == DIRECT:
             self.home.loans -= 1
             if load64(&self.block.record().writes) != self.writes:
@@ -109,7 +111,7 @@ cdef class Loan(Merger):
         if not load64(terms) & PARTED:
             add64(terms, PARTED)
             full_fence()
-            self.home.part()
+            self.home.part(False)
         # The storage's other direct loans are mirrors from here on, with the block as the copy.
         for other in in_flight.values():
             if other.home is self.home and other is not self:
@@ -207,10 +209,17 @@ def write_back(list changes):
     return None
 
 
+cdef bint _has_moved(Loan loan) except -1:
+    start, nbytes = loan.storage.data_ptr(), loan.storage.nbytes()
+    return not start <= loan.use.address <= start + nbytes - loan.use.nbytes
+
+
 cdef str _write_back(Loan loan, size_t start, size_t stop, data, bytes digests):
     cdef Loan other
     cdef const char* theirs = loan.theirs + start
     cdef Digest* known = loan.digests + start // CHUNK
+    if loan.way == DIRECT and _has_moved(loan):
+        return MOVED
     if start % CHUNK or not start < stop <= loan.nbytes or (data is None) == (loan.theirs == NULL):
         return "the callee named bytes that it was not lent."
     if data is not None:
@@ -225,9 +234,8 @@ cdef str _write_back(Loan loan, size_t start, size_t stop, data, bytes digests):
         return None
     if loan.is_spoiled:
         return "a call that timed out or failed had it too, and may still be writing to it."
-    address, nbytes = loan.storage.data_ptr(), loan.storage.nbytes()
-    if not (address <= loan.use.address and loan.use.address + loan.use.nbytes <= address + nbytes):
-        return "its storage was resized or moved during the call."
+    if _has_moved(loan):
+        return MOVED
     for other in in_flight.values():
         if other is not loan and other.way != DIRECT and other.overlaps(loan):
             other.save_original()

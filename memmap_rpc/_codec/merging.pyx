@@ -34,6 +34,9 @@ cdef extern from * nogil:
     bint is_read_only(uint32_t* word)
 
 
+cdef enum:
+    MAX_DIMS = 64  # Of a length above 1. With more, the number of elements would overflow.
+
 cdef str CONFLICT = (
     "the caller or another call changed the same elements during the call. Wait for one call "
     "before the next changes them, or send share(tensor)."
@@ -50,7 +53,7 @@ cdef class Merger:
                 self.has_gaps = not (tensor.is_contiguous() or _is_permuted(tensor))
         if compact is not None:
             steps = [stride * self.itemsize for stride in tensor.stride()]
-            self.geometry = tuple(zip(tensor.shape, steps))[::-1]
+            self.geometry = tuple([each for each in zip(tensor.shape, steps) if each[0] > 1])[::-1]
             self.nbytes, self.original = compact.nbytes, compact
             self.saved = <char*><size_t>compact.data_ptr()
 
@@ -103,17 +106,22 @@ cdef class Merger:
 
     cdef bint merge_elements(self, const char* chunk, size_t start, size_t nbytes) except -1:
         """Returns False if an element was changed on both sides."""
-        cdef size_t at = 0, width, index, size, stride
+        cdef size_t at = 0, width, index, dim, ndim = len(self.geometry or ())
+        cdef size_t sizes[MAX_DIMS]
+        cdef size_t strides[MAX_DIMS]
         cdef const char* original = self.saved + start
         cdef char* target
+        for dim in range(ndim):
+            sizes[dim], strides[dim] = self.geometry[dim]
         while at < nbytes:
             width = min(self.itemsize, nbytes - at)
             if memcmp(chunk + at, original + at, width):
                 target, index = self.target + start + at, (start + at) // self.itemsize
                 if self.geometry is not None:
                     target = self.target
-                    for size, stride in self.geometry:
-                        target, index = target + index % size * stride, index // size
+                    for dim in range(ndim):
+                        target += index % sizes[dim] * strides[dim]
+                        index //= sizes[dim]
                 if memcmp(target, original + at, width):
                     return False
                 memcpy(target, chunk + at, width)

@@ -18,4 +18,4 @@ cdef class Message:
     cdef readonly bint is_sent
 
 
-cpdef Message pack(Encoded encoded, Policy policy)
+cpdef Message pack(Encoded encoded, Policy policy, device_map=*)

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 import torch
 
+from memmap_rpc._codec.devices import DeviceMap
 from memmap_rpc._codec.entries import Encoded
 from memmap_rpc._codec.loans import Loans
 from memmap_rpc._codec.rule import Policy
@@ -24,4 +25,4 @@ class Message:
     note: bytes
     is_sent: bool
 
-def pack(encoded: Encoded, policy: Policy) -> Message: ...
+def pack(encoded: Encoded, policy: Policy, device_map: DeviceMap | None = None) -> Message: ...

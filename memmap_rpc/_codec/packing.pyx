@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from memmap_rpc import _memory as memory
-from memmap_rpc._codec import far_files, pieces
+from memmap_rpc._codec import devices, far_files, pieces
 from memmap_rpc._codec.kinds import DTYPE_CODES, REASON_CODES, Reason
-from memmap_rpc._codec.rule import is_promised
+from memmap_rpc._codec.rule import is_promised, is_same_memory
+from memmap_rpc._codec.values import encode
 from memmap_rpc._memory import pool, totals
 from memmap_rpc.errors import OutOfMemoryError, SharingError
 
@@ -63,8 +64,10 @@ cdef class Message:
         self.body, self.regions, self.carried, self.note = b"", (), (), b""
 
 
-cpdef Message pack(Encoded encoded, Policy policy):
+cpdef Message pack(Encoded encoded, Policy policy, device_map=None):
     cdef Message message
+    if encoded.has_devices or (device_map and encoded.entries):
+        encoded = _staged(encoded, policy, device_map or {})
     if not encoded.entries and (<size_t>len(encoded.payload) <= MAX_BODY or policy.far):
         message = Message.__new__(Message)
         message.body = NO_TENSORS + encoded.payload
@@ -76,6 +79,15 @@ cpdef Message pack(Encoded encoded, Policy policy):
             raise
     totals.fallbacks[NO_MEMORY] += 1
     return _Packer(policy, False).pack(encoded)
+
+
+cdef Encoded _staged(Encoded encoded, Policy policy, device_map):
+    """A device map leaves alone what is the same memory."""
+    mapped = [not is_same_memory(entry, policy) for entry in encoded.entries]
+    entries, places = devices.to_host(encoded.entries, mapped, device_map)
+    listed = encode(places).payload
+    start = bytes([layout.PLACED]) + len(listed).to_bytes(8, "little")
+    return Encoded(start + listed + encoded.payload, entries, encoded.refs)
 
 
 cdef class _Packer:
@@ -261,7 +273,7 @@ cdef class _Packer:
         view = View(len(self.carried), 0, layout.CARRIED, reason_codes[reason], 0, 0)
         write(&self.views, &view, sizeof(view))
         self.sizes.views += 1
-        self.carried.append(entry.tensor)
+        self.carried.append(entry.tensor.clone() if entry.is_array else entry.tensor)
 
     cdef add_view(
         self, Entry entry, size_t piece, reason, int64_t offset, tuple strides, int flags

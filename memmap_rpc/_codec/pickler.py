@@ -17,7 +17,7 @@ import torch
 from tensordict import MemoryMappedTensor
 
 from memmap_rpc import _memory as memory
-from memmap_rpc._codec import code
+from memmap_rpc._codec import code, devices
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._memory import Portable, SharedTensor, is_dense
 from memmap_rpc._util import private
@@ -88,6 +88,7 @@ class _Pickler(pickle.Pickler):
     entries: list[Entry]
     refs: list[Any]
     others: list[torch.Tensor]
+    modules: list[torch.nn.Module]  # Not those inside `by_value`.
     scope: object = None
     opaque: object = None  # The one tensor that this pickler leaves to its own __reduce_ex__.
 
@@ -96,8 +97,10 @@ class _Pickler(pickle.Pickler):
         if kind in self.dialect.ref_types:
             self.refs.append(obj)
             return _ref_at, (len(self.refs) - 1,)
-        if self.scope is None and issubclass(kind, torch.jit.ScriptModule):
-            _check_unshared(obj)
+        if self.scope is None and issubclass(kind, torch.nn.Module):
+            self.modules.append(obj)
+            if issubclass(kind, torch.jit.ScriptModule):
+                _check_unshared(obj)
         if kind in self.dialect.overrides:
             return self.dialect.overrides[kind](obj)
         if kind is FunctionType or isinstance(obj, type):
@@ -131,23 +134,19 @@ class _Pickler(pickle.Pickler):
         packed = np.asarray(array, order=order)
         buffer: Any = memory.use(packed.ctypes.data, packed.nbytes, packed)
         entry = Entry(torch.frombuffer(buffer, dtype=torch.uint8), object())
+        entry.is_array = True
         return _load_array, (entry, array.shape, array.dtype, order)
 
     def _reduce_code(self, obj: Any) -> Any:
-        if obj.__module__ == "__main__" and code.is_interactive():
+        if code.is_sent_whole(obj.__module__):
             raise pickle.PicklingError  # Other code that cannot be imported makes pickle raise.
         return NotImplemented
 
     def _reduce_tensor(self, tensor: torch.Tensor, kind: Any) -> Any:
         if tensor is self.opaque:
             return tensor.__reduce_ex__(_PROTOCOL)
-        if not (self.dialect.has_carrier or tensor.is_cpu or tensor.is_meta):
-            raise SharingError(
-                f"Cannot send a tensor that is on {tensor.device}. Send tensor.cpu(), and move it "
-                "back in the receiver."
-            )
         if kind is torch.Tensor or issubclass(kind, MemoryMappedTensor):
-            if not (self.dialect.has_carrier or is_dense(tensor)):
+            if not (self.dialect.has_carrier or is_dense(tensor) or devices.has_dense(tensor)):
                 return self._reduce_in_parts(tensor)
             if not tensor.is_nested and tensor.layout in (torch.strided, torch.sparse_coo):
                 return self._set_aside(Entry(tensor, self.scope))
@@ -161,7 +160,7 @@ class _Pickler(pickle.Pickler):
             return self._reduce_parameter(tensor)
         elif _is_thin_subclass(kind):
             plain = tensor.as_subclass(torch.Tensor)
-            if is_dense(plain):
+            if is_dense(plain) or (devices.has_dense(plain) and not self.dialect.has_carrier):
                 load, index = self._set_aside(Entry(plain, self.scope or object()))
                 state = private.state_of(tensor)
                 return private.rebuild_subclass, (load, kind, index, state)
@@ -200,7 +199,8 @@ class _CodePickler(_Pickler, cloudpickle.Pickler):
     def _reduce_code(self, obj: Any) -> Any:
         if code.is_importable(obj):
             return NotImplemented
-        return cloudpickle.Pickler.reducer_override(self, obj)
+        reduced = cloudpickle.Pickler.reducer_override(self, obj)
+        return code.leaving_known_class(obj, reduced) if isinstance(obj, type) else reduced
 
 
 def _check_unshared(module: torch.jit.ScriptModule) -> None:
@@ -243,6 +243,7 @@ def _new_pickler(
     pickler = kind(file, _PROTOCOL)
     pickler.dispatch_table = dialect.dispatch_table
     pickler.dialect, (pickler.entries, pickler.refs, pickler.others) = dialect, aside
+    pickler.modules = []
     return pickler
 
 
@@ -263,7 +264,10 @@ def _dump(kind: type[_Pickler], obj: Any, dialect: Dialect) -> Encoded:
     file = io.BytesIO()
     pickler = _new_pickler(kind, file, dialect, [], [], [])
     pickler.dump(obj)
-    return Encoded(file.getvalue(), pickler.entries, pickler.refs, pickler.others)
+    aside = pickler.entries, pickler.refs, pickler.others, pickler.modules
+    encoded = Encoded(file.getvalue(), *aside)
+    encoded.has_devices = not (dialect.has_carrier or all(e.dense for e in pickler.entries))
+    return encoded
 
 
 def loads(

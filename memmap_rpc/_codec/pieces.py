@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from memmap_rpc._memory import extent, libc, view_of
+from memmap_rpc._memory import extent, libc, reach, view_of
 
 _WIDEST_ITEM = 16
 _ALWAYS_CHEAP = 8192
@@ -90,3 +91,15 @@ def _as_array(tensor: torch.Tensor, span: Span) -> np.ndarray:
 
 def _share_elements(a: np.ndarray, b: np.ndarray) -> bool:
     return bool(np.may_share_memory(a, b, max_work=10_000))  # type: ignore[arg-type]
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+    """The positions of strided tensors, on any device, in groups whose bytes may overlap."""
+    by_storage: dict[int, list[Span]] = {}
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    for index, (tensor, storage) in enumerate(zip(tensors, storages, strict=True)):
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        stop = start + reach(tensor.shape, tensor.stride()) * tensor.itemsize
+        by_storage.setdefault(id(storage), []).append(Span(start, stop, [index]))
+    runs = (run for spans in by_storage.values() for run in _overlapping_runs(spans))
+    return [[span.members[0] for span in run] for run in runs]

@@ -14,8 +14,10 @@ cdef class Delivery:
     cdef readonly uint64_t id
     cdef readonly bytes note
     cdef public object refs, target, scope
+    cdef public object device_map  # For a reply: that of its call, backwards.
 
     cpdef load(self, carried=*)
+    cdef land(self, list tensors, Reader* body)
     cdef list tensors(self, Reader* body, carried)
     cdef tuple storage_of(self, const char* at, Reader inline_data, size_t itemsize, carried)
     cpdef list end_loans(self)

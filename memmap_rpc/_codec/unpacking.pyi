@@ -17,6 +17,7 @@ class Delivery:
     target: Any
     scope: Any
     refs: Any
+    device_map: Any
     copies: Sequence[tuple[torch.Tensor, int, Reason]]
     shared: Sequence[torch.UntypedStorage]
     borrowed: Sequence[Borrowed]
@@ -26,3 +27,5 @@ class Delivery:
     def check_shared(self) -> None: ...
     def end_loans(self) -> list[Change]: ...
     def load(self, carried: Sequence[torch.Tensor] = ()) -> Any: ...
+
+def expect_writes(tensor: torch.Tensor) -> None: ...

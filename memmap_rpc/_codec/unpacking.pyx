@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 import torch
 
 from memmap_rpc import _memory as memory
-from memmap_rpc._codec import far_files
+from memmap_rpc._codec import devices, far_files
 from memmap_rpc._codec.kinds import DTYPES, REASONS
 from memmap_rpc._util import private
 from memmap_rpc.errors import SharingError
@@ -33,13 +33,19 @@ cdef object prototypes = memory.prototypes, in_inference_mode = torch.is_inferen
 cdef dict dtypes = {code: (dtype, dtype.itemsize) for code, dtype in DTYPES.items()}
 cdef list reasons = REASONS
 cdef object as_shared = memory.as_shared
+cdef str WRITES_ARE_EXPECTED = "_memmap_rpc_writes_are_expected"
+
+
+def expect_writes(tensor):
+    """Say that a write to this copy of an argument deserves no warning."""
+    setattr(tensor, WRITES_ARE_EXPECTED, True)
 
 
 cdef class Delivery:
     """A message that has arrived. It can be loaded once.
 
     Each of its handles keeps a region from being recycled, and has a method `claim` that leases it.
-    From another host, the handles are ZeroMQ's frames instead.
+    From another host, the handles are buffers instead.
 
     For the end of a call, `load` fills in three lists. `copies` has a (tensor, version, reason) for
     each tensor that was copied unasked, `shared` has the shared storages, and `borrowed` the loans.
@@ -64,7 +70,8 @@ cdef class Delivery:
         """Why a copy that has been written to since `load` is one. This lets go of the copies."""
         copies, self.copies = self.copies, ()
         for copy in copies:
-            if (<tuple>copy)[0]._version != (<tuple>copy)[1]:
+            tensor = (<tuple>copy)[0]
+            if tensor._version != (<tuple>copy)[1] and not hasattr(tensor, WRITES_ARE_EXPECTED):
                 return (<tuple>copy)[2]
         return None
 
@@ -100,9 +107,23 @@ cdef class Delivery:
             else:
                 malformed("its body is missing")
             tensors = self.tensors(&body, carried)
+            if tensors and (self.device_map or (body.left and body.data[0] == layout.PLACED)):
+                self.land(tensors, &body)
             return decode_at(body.data, body.left, tensors, self.refs)
         finally:
             self.handles = self.refs = ()
+
+    cdef land(self, list tensors, Reader* body):
+        """Move tensors to their devices. This leaves `body` at the encoded value."""
+        cdef uint64_t nbytes
+        places = {}
+        if body.left and body.data[0] == layout.PLACED:
+            skip(body, 1)
+            read(body, &nbytes, 8)
+            places = decode_at(skip(body, nbytes), nbytes, (), ())
+        copies = [index for index, tensor in enumerate(tensors) if not memory.is_shared(tensor)]
+        with torch.inference_mode(False):
+            devices.land(tensors, places, copies, self.device_map or {})
 
     cdef list tensors(self, Reader* body, carried):
         """One tensor for each view. This leaves `body` at the payload."""

@@ -17,6 +17,7 @@ from cpython.ref cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t
 
+import cloudpickle
 from tensordict import MemoryMappedTensor
 from torch import Tensor
 
@@ -42,7 +43,8 @@ cdef dict modules = sys.modules
 cdef dict names = {}
 cdef object plain_tensor = Tensor, shared_tensor = SharedTensor
 cdef object mapped_tensor = MemoryMappedTensor, builtin_function = BuiltinFunctionType
-cdef object plain_dialect = pickler.PLAIN, is_interactive = code.is_interactive
+cdef object plain_dialect = pickler.PLAIN, is_sent_whole = code.is_sent_whole
+cdef set by_value = cloudpickle.cloudpickle._PICKLE_BY_VALUE_MODULES  # Nearly always empty.
 
 
 cpdef Encoded encode(value, dialect=None):
@@ -53,7 +55,7 @@ cpdef Encoded encode(value, dialect=None):
     cdef Encoded encoded = Encoded.__new__(Encoded)
     encoded.payload = encoder.out.data[: encoder.out.size]
     encoded.entries, encoded.refs = encoder.entries or (), encoder.refs or ()
-    encoded.others = ()
+    encoded.others = encoded.modules = ()
     return encoded
 
 
@@ -167,7 +169,7 @@ cdef class _Encoder:
         module, name = getattr(value, "__module__", None), value.__qualname__
         if type(module) is not str or type(name) is not str:
             return False
-        if module == "__main__" and is_interactive() and self.dialect.sends_code:
+        if (by_value or module == "__main__") and is_sent_whole(module) and self.dialect.sends_code:
             return False
         try:
             if _find(modules[module], name) is not value:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import functools
 import re
-from collections.abc import Mapping
+import urllib.parse
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+import torch.distributed as dist
 
 from memmap_rpc.errors import MemmapRpcError
 
@@ -13,26 +19,53 @@ class Job(NamedTuple):
     rank: int
     world_size: int
     url: str  # Where the workers meet.
+    step: str | None = None  # Under SLURM. Other steps of the job may meet at the same place.
 
 
 def read_job(variables: Mapping[str, str]) -> Job:
     # torchrun first, since it may itself run under SLURM.
-    if "RANK" in variables or "WORLD_SIZE" in variables or "SLURM_PROCID" not in variables:
+    step = None
+    if "RANK" in variables or "SLURM_PROCID" not in variables:
         rank, size = _number(variables, "RANK"), _number(variables, "WORLD_SIZE")
         host, port = _text(variables, "MASTER_ADDR"), _number(variables, "MASTER_PORT")
     else:
-        rank, size = _number(variables, "SLURM_PROCID"), _number(variables, "SLURM_NTASKS")
+        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in variables else "SLURM_NTASKS"
+        rank, size = _number(variables, "SLURM_PROCID"), _number(variables, tasks)
+        number = _number(variables, "SLURM_STEP_ID") if "SLURM_STEP_ID" in variables else 0
+        step = f"{variables.get('SLURM_JOB_ID')}.{number}"
         nodes = (
             "SLURM_STEP_NODELIST" if "SLURM_STEP_NODELIST" in variables else "SLURM_JOB_NODELIST"
         )
         host = variables.get("MASTER_ADDR") or _first_host(_text(variables, nodes))
         if "MASTER_PORT" in variables:
             port = _number(variables, "MASTER_PORT")
-        else:  # Below Linux's ephemeral ports, and different for jobs that share a node.
-            port = 20000 + _number(variables, "SLURM_JOB_ID") % 10000
+        else:  # Below Linux's ephemeral ports, and different for steps that share a node.
+            port = 20000 + (_number(variables, "SLURM_JOB_ID") + 101 * number) % 10000
     if rank >= size:
         raise MemmapRpcError(f"Cannot join as rank {rank} of a world of {size}.")
-    return Job(rank, size, f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}")
+    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    return Job(rank, size, url, step)
+
+
+@contextlib.contextmanager
+def store_of(job: Job, timeout: float) -> Iterator[dist.Store]:
+    """Each step has a store of its own. The one at the job's port only says where that is."""
+    limit, url = datetime.timedelta(seconds=timeout), urllib.parse.urlparse(job.url)
+    if job.step is None:
+        yield next(dist.rendezvous(job.url, job.rank, job.world_size, timeout=limit))[0]
+        return
+    at = functools.partial(dist.TCPStore, url.hostname, timeout=limit, wait_for_workers=False)
+    key = f"memmap_rpc/step/{job.step}"
+    if job.rank:
+        yield at(int(at(url.port).get(key)))
+        return
+    try:
+        directory = at(url.port, is_master=True, multi_tenant=True)
+    except dist.DistNetworkError:  # Another step has the port.
+        directory = at(url.port)
+    store = at(0, is_master=True)
+    directory.set(key, str(store.port))
+    yield store
 
 
 def _text(variables: Mapping[str, str], name: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-import multiprocessing
 import os
 import pickle
 import signal
@@ -14,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing import forkserver, reduction
+from multiprocessing import reduction
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -23,12 +22,13 @@ import torch
 
 from memmap_rpc._codec import Delivery, Dialect, Encoded, Policy, dumps, pack
 from memmap_rpc._net import ENDED, Connection
-from memmap_rpc._util import deadlines
+from memmap_rpc._util import deadlines, forking
 from memmap_rpc._util.threads import start_thread
 from memmap_rpc.errors import BrokenError, PeerError
 
 # Shared tensors stay shared, and plain ones are copied.
 _POLICY = Policy(has_carrier=True)
+_DIALECT = Dialect(sends_code=True)
 _EXIT_SECONDS = 1.0
 _CARRIED = 1
 
@@ -59,10 +59,7 @@ def launch(
     `report(result)` returns once all have reported. The first failure ends every process.
     """
     deadline = None if timeout is None else time.monotonic() + timeout
-    # Torch is imported once, by the fork server, and not by each worker: 0.1 s instead of 5.
-    server = vars(forkserver)["_forkserver"]
-    preload = dict.fromkeys([*server._preload_modules, main.__module__])
-    multiprocessing.set_forkserver_preload(list(preload))
+    forking.start_server(main.__module__)
     children: list[_Child] = []
     try:
         for rank, name in enumerate(names):
@@ -90,7 +87,7 @@ class _Cargo:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reducers = {**copyreg.dispatch_table, **vars(reduction.ForkingPickler)["_extra_reducers"]}
-        self.encoded = dumps(self._value, Dialect(dispatch_table=reducers))
+        self.encoded = dumps(self._value, _DIALECT._replace(dispatch_table=reducers))
         return tuple, ()
 
 
@@ -106,7 +103,7 @@ class _Child:
         cargo = _Cargo((main, (rank, *args)))
         # The fork server's own environment and output are those of the day that it started.
         inherited = [Inherited(fd) for fd in (self._theirs.fileno(), 1, 2)]
-        process = multiprocessing.get_context("forkserver").Process(
+        process = forking.Process(
             target=_run, args=(*inherited, dict(os.environ), cargo), name=self.name
         )
         with self._theirs:
@@ -197,7 +194,7 @@ def _run(fd: int, stdout: int, stderr: int, environment: dict[str, str], _: obje
     def report(result: Any) -> None:
         nonlocal reported
         _flush()
-        _send(connection, dumps((True, result)))
+        _send(connection, dumps((True, result), _DIALECT))
         reported = True
         all_reported.wait()
 

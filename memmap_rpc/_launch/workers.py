@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import datetime
 import os
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
@@ -155,28 +154,27 @@ def join_job(
     torch_rpc = torch_rpc and enabling.has_torch_rpc()
     torch_rpc &= not isinstance(options, TensorPipeRpcBackendOptions)
     enabling.ensure_enabled()
-    with _meeting_in_time(job, timeout):
-        limit = datetime.timedelta(seconds=timeout)
-        store = next(dist.rendezvous(job.url, job.rank, job.world_size, timeout=limit))[0]
-        if torch_rpc:  # It cannot take in a replacement, so all its workers must be new.
-            keys = dist.PrefixStore("memmap_rpc/init", store)
-            fresh = net.swap_cards(keys, job.rank, None, range(job.world_size), timeout)[0]
-            store = dist.PrefixStore(fresh, store)
-        lifetime.join(store, host, info, job.world_size, own_options, timeout)
-    graceful = False
-    try:
-        with contextlib.ExitStack() as stack:
-            if torch_rpc:
-                from memmap_rpc._torch_rpc import jobs
-
-                place = store, job.rank, job.world_size
-                info = stack.enter_context(jobs.joined(name, place, timeout, backend, options))
-            yield info
-        graceful = True
-    finally:
+    with contextlib.ExitStack() as stack:
+        with _meeting_in_time(job, timeout):
+            store = stack.enter_context(environment.store_of(job, timeout))
+            if torch_rpc:  # It cannot take in a replacement, so all its workers must be new.
+                keys = dist.PrefixStore("memmap_rpc/init", store)
+                fresh = net.swap_cards(keys, job.rank, None, range(job.world_size), timeout)[0]
+                store = dist.PrefixStore(fresh, store)
+            lifetime.join(store, host, info, job.world_size, own_options, timeout)
         # This comes last, and so keeps rank 0's store until the others have left torch's group.
-        if state.group is not None:
-            lifetime.shutdown(graceful)
+        stack.push(_leave)
+        if torch_rpc:
+            from memmap_rpc._torch_rpc import jobs
+
+            place = store, job.rank, job.world_size
+            info = stack.enter_context(jobs.joined(name, place, timeout, backend, options))
+        yield info
+
+
+def _leave(failure: type[BaseException] | None, *_: Any) -> None:
+    if state.group is not None:
+        lifetime.shutdown(graceful=failure is None)
 
 
 @contextlib.contextmanager

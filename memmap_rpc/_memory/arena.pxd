@@ -16,6 +16,12 @@ cdef struct Header:
     uint64_t unused[4]
 
 
+cdef enum:  # The terms of a loan.
+    JOINED = 1  # Several calls have this mirror, so no callee may take it for its own.
+    CLAIMED = 2  # The callee has taken this mirror for its own, so no other call may join.
+    PARTED = 4  # The lender has left this block, so writes to it must be written back.
+
+
 cdef struct Slot:  # One cache line.
     uint64_t state  # The generation in the upper half. In the lower, 1 + the recycler's seat, or 0.
     uint64_t offset, capacity

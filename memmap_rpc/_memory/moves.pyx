@@ -12,6 +12,7 @@ keeps the GIL, which stops new operations from starting, and needs three facts a
 From the proof to the end of the move no Python code runs, since that could hand the GIL over.
 """
 
+import gc
 import sys
 import time
 
@@ -27,6 +28,7 @@ from posix.mman cimport (
 
 from memmap_rpc._memory import libc
 from memmap_rpc._memory.pool import pool
+from memmap_rpc._memory.tensor import is_dense
 from memmap_rpc._util import private, threads
 
 from memmap_rpc._memory cimport pages
@@ -85,8 +87,6 @@ cpdef str obstacle(tensor, storage):
     cdef Place place = place_of(storage)
     if place is not None and place.role == LENT:
         return "it is another worker's, and only lent to this one"
-    if place is not None and place.region is not None:
-        return "it has been in shared memory before"
     if not CAN_MOVE:
         return "this release of torch cannot move a storage"
     if not storage.resizable() or storage.is_shared():
@@ -140,17 +140,20 @@ cdef bint move(storage, list only_users, Role role) except -1:
         return False
     cdef size_t address = storage.data_ptr(), nbytes = storage.nbytes()
     cdef size_t helpers = pages.threads_for(nbytes)
+    cdef Place place = place_of(storage)
     cdef bint vacates = nbytes >= MIN_VACATED_BYTES and vacated < MAX_VACATED_BUFFERS
+    vacates &= place is None or place.region is None
     cdef Region region = pool.empty(nbytes, shift=address % PAGE if vacates else 0)
     cdef _OldBuffer old = _OldBuffer.__new__(_OldBuffer)
-    cdef Place place
     cdef bint was_collecting = PyGC_Disable()
     try:
         if not _is_proven(storage, only_users) or not storage.resizable():
             return False
         if (storage.data_ptr(), storage.nbytes()) != (address, nbytes):
             return False
-        place = place_of(storage) or new_place(storage, None, PRIVATE)
+        place = place_of(storage)
+        if place is None or place.region is not None:  # That one stays with the old buffer.
+            place = new_place(storage, None, PRIVATE)
         place.region = region
         other = anchored(place, torch.uint8).untyped_storage()
         old.storage = other if nbytes else other[0:0]
@@ -167,6 +170,19 @@ cdef bint move(storage, list only_users, Role role) except -1:
     return True
 
 
+cdef bint _may_be_in_a_collective(tensor, storage) except -1:
+    """Only in a process that has a group of gloo's or the like. C++ code then holds some view."""
+    backends = {backend for backend, _ in private.process_groups.pg_map.values()}
+    if tensor.requires_grad or backends <= {"memmap"}:
+        return False
+    with private.without_torch_function():
+        if _has_no_other_users(storage, [tensor]):
+            return False
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        views = [each for each in tensors if is_dense(each) and private.is_alias_of(each, tensor)]
+        return not _has_no_other_users(storage, [tensor, *views])
+
+
 def share_in_place(tensor, storage, double deadline=0):
     """Make the storage of a plain tensor a shared one. Returns None, or else why it stays.
 
@@ -178,8 +194,10 @@ def share_in_place(tensor, storage, double deadline=0):
         place = place_of(storage)
         region = None if place is None else place.region
         if region is None or place.role == LENT or region.is_parted or region.window is not None:
-            if (reason := obstacle(tensor, storage)) is not None or move(storage, None, SHARED):
+            if (reason := obstacle(tensor, storage)) is not None:
                 return reason
+            if not _may_be_in_a_collective(tensor, storage) and move(storage, None, SHARED):
+                return None
         elif place.role == SHARED or not region.loans:
             set_role(storage, place, SHARED)
             return None

@@ -26,7 +26,7 @@ cdef class Region:
     cdef set_plain(self, bint is_plain)
     cdef open_window(self)
     cdef bint freeze(self) noexcept nogil
-    cdef part(self)
+    cdef part(self, bint frees_the_gil)
     cpdef Region within(self, uint64_t start, uint64_t nbytes)
 
 

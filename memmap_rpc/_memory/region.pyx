@@ -107,17 +107,24 @@ cdef class Region:
         self.is_parted = self.is_parted or _map_over(self, MAP_PRIVATE | MAP_NORESERVE)
         return self.is_parted
 
-    cdef part(self):
+    cdef part(self, bint frees_the_gil):
         """Make these addresses independent of the block. Other threads may go on using them."""
-        cdef size_t page, first = self.first_page()
         if not self.freeze():
             raise SharingError(f"Cannot end the loan of a tensor: {os.strerror(C.errno)}.")
-        with nogil:
-            for page in range(self.page_bytes() // PAGE):
-                add32(<uint32_t*>(first + page * PAGE), 0)  # The kernel copies a written page.
+        if frees_the_gil:
+            with nogil:
+                _copy_on_write(self)
+        else:
+            _copy_on_write(self)
         if self.window is not None and self.is_leased:
             self.is_leased = False
             (<Arena>self.segment).release(self.slot)
+
+
+cdef void _copy_on_write(Region region) noexcept nogil:
+    cdef size_t page
+    for page in range(region.page_bytes() // PAGE):
+        add32(<uint32_t*>(region.first_page() + page * PAGE), 0)
 
 
 cdef bint _map_over(Region region, int flags) noexcept nogil:

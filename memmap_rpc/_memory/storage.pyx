@@ -18,7 +18,8 @@ from memmap_rpc._memory.handle import Portable
 from memmap_rpc._memory.region import shared_at
 from memmap_rpc.errors import SharingError
 
-from memmap_rpc._memory.arena cimport Arena
+from memmap_rpc._memory.arena cimport PARTED, Arena
+from memmap_rpc._memory.waits cimport add64, load64
 
 GROWN = (
     "A shared tensor has left its shared memory, because resize_() or out= made its storage grow. "
@@ -53,7 +54,10 @@ cdef class _Anchor:
         PyBuffer_FillInfo(buffer, self, <void*>region.address, region.nbytes or 1, False, flags)
 
     def __dealloc__(self):
-        _region = self.place.region  # The old buffer shows its block, and so must go first.
+        region = self.place.region  # The old buffer shows its block, and so must go first.
+        if region is not None and region.loans and self.place.role == PRIVATE:
+            if not load64(&region.record().terms) & PARTED:  # Its callees must know of the move.
+                add64(&region.record().terms, PARTED)
         self.place.region = self.place.old_buffer = None
 
 

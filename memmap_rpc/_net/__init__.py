@@ -1,6 +1,13 @@
 """Connections between processes, and the ways in which those find each other."""
 
-from memmap_rpc._net.channel import VERSION, Channel, CutOffError, other_version
+from memmap_rpc._net.channel import (
+    KEY_CURE,
+    NO_SOCKET,
+    VERSION,
+    Channel,
+    CutOffError,
+    other_version,
+)
 from memmap_rpc._net.connection import Connection
 from memmap_rpc._net.names import Announcement, checked_name, find
 from memmap_rpc._net.rendezvous import swap_cards
@@ -11,6 +18,8 @@ ENDED = (BrokenError, CutOffError)  # What a connection raises once either end h
 
 __all__ = [
     "ENDED",
+    "KEY_CURE",
+    "NO_SOCKET",
     "VERSION",
     "Announcement",
     "Channel",

@@ -4,6 +4,8 @@ from typing import Any
 from memmap_rpc.errors import ClosedError, PeerError
 
 VERSION: int
+KEY_CURE: str
+NO_SOCKET: str
 
 class CutOffError(ClosedError, PeerError): ...
 

@@ -4,7 +4,12 @@ from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 from memmap_rpc._memory.waits cimport is_readable
 
-VERSION = 3
+VERSION = 4
+KEY_CURE = (
+    "Give all of them the same MEMMAP_RPC_KEY, or copy the file ~/.config/memmap_rpc/key from one "
+    "host to the others."
+)
+NO_SOCKET = "This process could not open a socket. Raise ulimit -n."
 
 
 class CutOffError(ClosedError, PeerError):

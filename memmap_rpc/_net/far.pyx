@@ -1,11 +1,11 @@
 """Connections between hosts, as ZeroMQ messages. `gateway.py` makes them, and checks the key.
 
-A message's first frame is | Header | note | body |. Each large tensor follows as a frame of its
-own, which ZeroMQ sends from the tensor's memory and which becomes the tensor on arrival.
+A message is | Header | note | body |. Its large tensors go ahead of it in pieces, which ZeroMQ sends
+from the tensors' own memory, and the receiver copies together. So do its note and body if they are
+long. Heartbeats pass between the pieces, however slow the link is. The message itself leaves only
+once all its pieces have, so that one which is given up halfway never arrives.
 
-The exception is a tensor too large for malloc to recycle. ZeroMQ would read it into new pages, and
-faulting those in takes longer than the transfer. So it goes ahead of its message in pieces, which
-the receiver copies into huge pages, and its own frame is empty. The GIL is the only lock.
+The GIL is the only lock.
 """
 
 import collections
@@ -28,16 +28,17 @@ from memmap_rpc._net.libzmq cimport Assembly, Frame, Outflow
 # The first byte of a message. One without any only shows the sender whether the way is open.
 MESSAGE, REFUSAL, HELLO, CHALLENGE, PROOF, WELCOME = b"M", b"R", b"H", b"C", b"P", b"W"
 
+cdef str MALFORMED = "Refused a malformed message: it is shorter than it says."
 cdef double RETRY_SECONDS = 0.001
 cdef size_t MAX_OTHER_BYTES = 4096
-cdef Py_ssize_t MAX_WHOLE_BYTES = 24 << 20, PIECE_BYTES = 1 << 20
+cdef Py_ssize_t PIECE_BYTES = 256 << 10
 
 
 cdef struct Header:  # For a piece, `kind` is whether it is the first, and `id` the whole's size.
     char tag
-    uint8_t kind
-    uint32_t note_bytes
-    uint64_t id
+    uint8_t kind, is_long  # The last buffer of a long message has its note and its body.
+    uint32_t buffers
+    uint64_t note_bytes, id
 
 
 cdef class Socket:
@@ -86,13 +87,13 @@ cdef class Socket:
                     first = libzmq.receive(self.handle)
                     route = first.data[: first.size]
                 first = last = libzmq.receive(self.handle)
-                attached = []
                 while last.has_more:
-                    attached.append(last := libzmq.receive(self.handle))
+                    last = libzmq.receive(self.handle)
                 connection = self.connections.get(route)
                 if connection is not None and first.size and first.data[0] in b"MA":
-                    connection.receive(first, attached)
-                    callback = connection.on_news
+                    connection.receive(first, last)
+                    is_news = first.data[0] == c"M" or connection.has_hung_up
+                    callback = connection.on_news if is_news else None
                 elif first.size:
                     self.others.append((route, first.data[: min(first.size, MAX_OTHER_BYTES)]))
                     callback = self.handle_others_soon
@@ -117,7 +118,7 @@ cdef class Socket:
             finally:
                 self.is_handling = False
 
-    cdef bint send(self, bytes route, bytes first, list buffers, Outflow outflow) except -1:
+    cdef bint send(self, bytes route, bytes first, piece, Outflow outflow) except -1:
         """Returns False if there is no room. Raises ConnectionError if the other end is gone."""
         cdef int error = -1 if self.is_closed else 0
         cdef bint was_collecting = PyGC_Disable()
@@ -125,9 +126,9 @@ cdef class Socket:
             if self.is_router and not error:
                 error = libzmq.send(self.handle, route, len(route), True)
             if not error:
-                error = libzmq.send(self.handle, first, len(first), bool(buffers))
-            if buffers and not error:
-                libzmq.send_in_place(self.handle, buffers, outflow)
+                error = libzmq.send(self.handle, first, len(first), piece is not None)
+            if piece is not None and not error:
+                libzmq.send_in_place(self.handle, piece, outflow)
         finally:
             if was_collecting:
                 PyGC_Enable()
@@ -176,7 +177,7 @@ cdef class FarConnection(Channel):
     def say(self, bytes text):
         """Send something that is no message, unless there is no room."""
         try:
-            self.socket.send(self.route, text, [], None)
+            self.socket.send(self.route, text, None, None)
         except ConnectionError:
             self.hang_up()
 
@@ -186,69 +187,99 @@ cdef class FarConnection(Channel):
         self.socket.pool.submit(self.on_news or bool)
 
     cdef put(self, Message message, double deadline):
-        cdef Header header = Header(c"M", message.kind, len(message.note), message.id)
-        cdef bytes first = (<char*>&header)[: sizeof(header)] + message.note + message.body
-        cdef Outflow outflow = Outflow() if message.carried else None
-        cdef list whole = [], large = []
-        for data in message.carried:
-            whole.append(data if len(data) <= MAX_WHOLE_BYTES else None)
-            if whole[-1] is None:
-                large.append(data)
+        cdef list buffers = list(message.carried)
+        cdef bytes text = message.note + message.body
+        cdef Header header = Header(c"M", message.kind, False, 0, len(message.note), message.id)
+        if len(text) > PIECE_BYTES:
+            buffers.append(memoryview(text))
+            header.is_long, text = True, b""
+        header.buffers = len(buffers)
+        text = (<char*>&header)[: sizeof(header)] + text
+        if not buffers:
+            while not self.try_send(text, None, None):
+                _pause(deadline)
+            message.is_sent = True
+            return
         while self.is_sending_pieces:
             _pause(deadline)
-        self.is_sending_pieces = bool(large)
+        self.is_sending_pieces = True
         try:
-            for data in large:
-                for start in range(0, len(data), PIECE_BYTES):
-                    header = Header(c"A", start == 0 and data is large[0], 0, len(data))
-                    piece = [data[start : start + PIECE_BYTES]]
-                    while not self.try_send((<char*>&header)[: sizeof(header)], piece, outflow):
-                        _pause(deadline)
-            while self.is_sending_pieces and not large or not self.try_send(first, whole, outflow):
+            self.send_pieces(buffers, deadline)
+            while not self.try_send(text, None, None):
                 _pause(deadline)
             message.is_sent = True
         finally:
-            if large:
-                self.is_sending_pieces = False
-            if outflow is not None:  # Until a tensor has left, a change to it would go along.
-                outflow.await_return(deadline if message.is_sent else 0)
+            self.is_sending_pieces = False
+            if not message.is_sent and self.is_open:  # An empty first piece drops the others.
+                header = Header(c"A", True, False, 0, 0, 0)
+                self.say((<char*>&header)[: sizeof(header)])
 
-    cdef bint try_send(self, bytes first, list buffers, Outflow outflow) except -1:
+    cdef send_pieces(self, list buffers, double deadline):
+        """Returns once they have left. Until then, a change to a tensor would go along."""
+        cdef Outflow outflow = Outflow()
+        cdef Header header = Header(c"A", True, False, 0, 0, 0)
+        try:
+            for data in buffers:
+                header.id = len(data)
+                for start in range(0, len(data), PIECE_BYTES):
+                    piece = data[start : start + PIECE_BYTES]
+                    while not self.try_send((<char*>&header)[: sizeof(header)], piece, outflow):
+                        _pause(deadline)
+                    header.kind = False
+            while not outflow.await_return(min(deadline, now() + 0.1)):
+                self.check_open()
+                if now() >= deadline:
+                    raise TimeoutError
+        finally:
+            outflow.keep()
+
+    cdef check_open(self):
         if self.refusal:
             raise PeerError(self.refusal)
         if self.has_hung_up or self.is_closed():
             raise self.ending()
+
+    cdef bint try_send(self, bytes text, piece, Outflow outflow) except -1:
+        self.check_open()
         try:
-            return self.is_open and self.socket.send(self.route, first, buffers, outflow)
+            return self.is_open and self.socket.send(self.route, text, piece, outflow)
         except ConnectionError:
             raise self.ending() from None
 
-    cdef receive(self, Frame first, list attached):
+    cdef receive(self, Frame first, Frame last):
         cdef Delivery delivery = Delivery.__new__(Delivery)
         cdef Header header
-        if first.size >= sizeof(Header):
-            memcpy(&header, first.data, sizeof(Header))
-        if first.size < sizeof(Header) or first.size - sizeof(Header) < header.note_bytes:
-            return self.hang_up("Refused a malformed message: it is shorter than it says.")
+        cdef const char* text = first.data + sizeof(Header)
+        cdef size_t size = first.size - sizeof(Header)
+        cdef list buffers = []
+        if first.size < sizeof(Header):
+            return self.hang_up(MALFORMED)
+        memcpy(&header, first.data, sizeof(Header))
         if header.tag == c"A":
-            return self.assemble(&header, attached)
-        if self.assemblies:  # Those of a message that was given up are dropped here too.
-            attached = [each if len(each) else self.assemblies.pop(0) for each in attached]
-            self.assemblies = []
-        cdef size_t body_start = sizeof(Header) + header.note_bytes
-        delivery.kind, delivery.id, delivery.handles = header.kind, header.id, attached
-        delivery.note = first.data[sizeof(Header) : body_start]
-        delivery.body = first.data[body_start : first.size]
+            return self.assemble(&header, last)
+        if header.buffers:
+            buffers, self.assemblies = self.assemblies, []
+        if len(buffers) != header.buffers or header.is_long > header.buffers:
+            return self.hang_up(MALFORMED)
+        if header.is_long:
+            whole = <Assembly>buffers.pop()
+            text, size = whole.data, whole.filled
+        if size < header.note_bytes:
+            return self.hang_up(MALFORMED)
+        delivery.kind, delivery.id, delivery.handles = header.kind, header.id, buffers
+        delivery.note, delivery.body = text[: header.note_bytes], text[header.note_bytes : size]
         self.arrived.append(delivery)
 
-    cdef assemble(self, Header* header, list attached):
+    cdef assemble(self, Header* header, Frame piece):
         if header.kind:
             self.assemblies = []
+        if not header.id:
+            return
         try:
             if not self.assemblies or (<Assembly>self.assemblies[-1]).is_complete():
                 self.assemblies.append(Assembly(header.id))
-            (<Assembly>self.assemblies[-1]).add(attached[0])
-        except (MemoryError, IndexError, ValueError) as error:
+            (<Assembly>self.assemblies[-1]).add(piece)
+        except (MemoryError, ValueError) as error:
             self.hang_up(f"Cannot receive a tensor of {header.id} bytes: {error!r}.")
 
     cdef look(self):

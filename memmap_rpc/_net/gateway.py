@@ -18,18 +18,21 @@ import functools
 import hmac
 import os
 import secrets
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import zmq
 
-from memmap_rpc._net.channel import VERSION, CutOffError, other_version
+from memmap_rpc._net.channel import KEY_CURE, NO_SOCKET, VERSION, CutOffError, other_version
 from memmap_rpc._net.far import CHALLENGE, HELLO, PROOF, REFUSAL, WELCOME, FarConnection, Socket
 from memmap_rpc._util import timer
 from memmap_rpc.errors import PeerError
 
-NO_KEY = "The two workers do not have the same key. Give all of them the same MEMMAP_RPC_KEY."
+NO_KEY = f"The two workers do not have the same key. {KEY_CURE}"
+_ENDINGS = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 _NONCE_BYTES = 16
 _NEVER_MILLISECONDS = 2**30
 _LINGER_SECONDS = 1.0
@@ -47,11 +50,12 @@ class Gateway:
         self._router.set(zmq.ROUTER_MANDATORY, 1)
         self._router.set(zmq.BACKLOG, 4096)
         try:
-            self._router.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
+            self._router.bind(_endpoint(ip, "*"))
         except zmq.ZMQError as error:
             self._context.destroy(0)
             raise OSError(error.errno, f"Cannot listen at {ip}: {error.strerror}") from None
         self.endpoint: str = self._router.get_string(zmq.LAST_ENDPOINT)
+        self._endpoints = {self.endpoint}  # Also those that it has connected to.
         self._sockets: set[Socket] = set()
         self._callers: dict[bytes, FarConnection] = {}
         self._proofs: dict[bytes, tuple[bytes, bytes]] = {}  # Each one's due, and its label.
@@ -83,22 +87,28 @@ class Gateway:
             else:
                 connection.hang_up(NO_KEY)
 
-        def on_end(*_: bytes) -> None:
+        def on_end(_: bytes, event: bytes) -> None:
             dealer.read()
             dealer.handle_others()
-            connection.hang_up()
+            # Every other failure is first reported as the closing of a socket.
+            is_retry = int.from_bytes(event[:2], sys.byteorder) == zmq.EVENT_CONNECT_RETRIED
+            connection.hang_up(NO_SOCKET if is_retry and not connection.has_hung_up else None)
 
         def close() -> None:
             for each in (dealer, monitor):  # In this order, so that every event has a reader.
                 each.close()
                 self._sockets.discard(each)
 
+        socket = None
         try:
+            self._endpoints.add(endpoint)
             socket = self._new_socket(zmq.DEALER, endpoint.rpartition(":")[0].removeprefix("tcp:"))
             socket.set(zmq.ROUTING_ID, b"-" + _nonce())
-            events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            events = socket.get_monitor_socket(_ENDINGS)
             socket.connect(endpoint)
         except zmq.ZMQError as error:
+            if socket is not None:
+                socket.close()
             if self._door.is_closed:
                 raise CutOffError("This process has shut down.") from None
             raise OSError(error.errno, error.strerror) from None
@@ -127,6 +137,7 @@ class Gateway:
             (zmq.RCVHWM, 0),  # With a full queue, it would stop reading heartbeats too.
             (zmq.HEARTBEAT_IVL, patience // 4),
             (zmq.HEARTBEAT_TIMEOUT, patience - patience // 4),
+            (zmq.TCP_MAXRT, patience),  # No heartbeat leaves while data is stuck before it.
             (zmq.CONNECT_TIMEOUT, patience),
             (zmq.HANDSHAKE_IVL, patience),
             (zmq.RECONNECT_IVL, _NEVER_MILLISECONDS),  # -1 would drop the replies that are unread.
@@ -189,6 +200,17 @@ def _leave_to_parent() -> None:
     for gateway in list(_gateways):
         for socket in gateway._sockets:
             socket.leave_to_parent()
+    # ZeroMQ does not tell its descriptors. A child that kept them would make its parent seem alive.
+    if endpoints := {endpoint for gateway in _gateways for endpoint in gateway._endpoints}:
+        with open(os.devnull) as nothing:
+            for each in psutil.Process().net_connections("tcp"):
+                if any(end and _endpoint(*end) in endpoints for end in (each.laddr, each.raddr)):
+                    os.dup2(nothing.fileno(), each.fd, inheritable=False)
+    _gateways.clear()
+
+
+def _endpoint(ip: str, port: object) -> str:
+    return f"tcp://[{ip}]:{port}" if ":" in ip else f"tcp://{ip}:{port}"
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

@@ -24,10 +24,10 @@ cdef class Outflow:
     cdef uint32_t out
     cdef list buffers
 
-    cdef await_return(self, double deadline)
+    cdef bint await_return(self, double deadline) except -1
 
 
 cdef bint is_readable(void* socket) noexcept
 cdef Frame receive(void* socket)
 cdef int send(void* socket, const char* data, size_t size, bint has_more) noexcept
-cdef int send_in_place(void* socket, list buffers, Outflow outflow) except -1
+cdef int send_in_place(void* socket, piece, Outflow outflow) except -1

@@ -10,11 +10,9 @@ import ctypes
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
-from posix.mman cimport (
-    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE,
-    madvise, mmap, munmap,
-)
+from posix.mman cimport MADV_HUGEPAGE, madvise
 
 import zmq
 from zmq.backend.cython import _zmq
@@ -58,7 +56,7 @@ cdef Code last_error = <Code>_find("zmq_errno")
 
 
 cdef class Frame:
-    """A part of a message that has arrived, as a writable buffer."""
+    """A part of a message that has arrived."""
 
     def __cinit__(self):
         msg_init(&self.part)
@@ -66,27 +64,21 @@ cdef class Frame:
     def __dealloc__(self):
         msg_close(&self.part)
 
-    def __len__(self):
-        return self.size
-
-    def __getbuffer__(self, Py_buffer* view, int flags):
-        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
-
 
 cdef class Assembly:
-    """A buffer that is filled from frames. It has huge pages if the kernel allows that."""
+    """A buffer that is filled from frames. Where malloc has no warm pages, it asks for huge ones."""
 
-    def __cinit__(self, size_t size):
-        cdef int flags = MAP_PRIVATE | MAP_ANONYMOUS
-        cdef void* address = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0)
-        if address == MAP_FAILED:
+    def __cinit__(self, uint64_t size):
+        if size >> 48:
             raise MemoryError
-        madvise(address, size, MADV_HUGEPAGE)
-        self.data, self.size = <char*>address, size
+        self.data, self.size = <char*>malloc(size), size
+        if self.data == NULL:
+            raise MemoryError
+        if size >= 4 << 20:
+            madvise(<void*>((<size_t>self.data | 0xFFFF) + 1), size - 0x10000, MADV_HUGEPAGE)
 
     def __dealloc__(self):
-        if self.data != NULL:
-            munmap(self.data, self.size)
+        free(self.data)
 
     def __len__(self):
         return self.filled
@@ -105,29 +97,28 @@ cdef class Assembly:
 
 
 cdef class Outflow:
-    """NumPy arrays that ZeroMQ reads where they lie. This keeps them until it has done so."""
+    """Buffers that ZeroMQ reads where they lie. After `keep`, they last until it has done so."""
 
     def __cinit__(self):
         self.buffers = []
 
-    cdef await_return(self, double deadline):
+    cdef bint await_return(self, double deadline) except -1:
+        """Returns whether all have been read."""
         cdef uint32_t out
-        try:
-            while (out := load32(&self.out)) and now() < deadline:
-                with nogil:
-                    futex_wait(&self.out, out, min(deadline, now() + 1))
-                PyErr_CheckSignals()
-        finally:
-            self._keep()
+        while (out := load32(&self.out)) and now() < deadline:
+            with nogil:
+                futex_wait(&self.out, out, deadline)
+            PyErr_CheckSignals()
+        return not out
 
-    def _keep(self):
+    def keep(self):
         if load32(&self.out):
-            timer.call_later(1, self._keep)
+            timer.call_later(1, self.keep)
 
 
 cdef void _give_back(void* data, void* out) noexcept nogil:
-    add32(<uint32_t*>out, -1)
-    futex_wake(<uint32_t*>out)
+    if add32(<uint32_t*>out, -1) == 1:
+        futex_wake(<uint32_t*>out)
 
 
 cdef bint is_readable(void* socket) noexcept:
@@ -158,20 +149,14 @@ cdef int send(void* socket, const char* data, size_t size, bint has_more) noexce
     return 0
 
 
-cdef int send_in_place(void* socket, list buffers, Outflow outflow) except -1:
-    """Send the last frames of a message. None stands for an empty one."""
+cdef int send_in_place(void* socket, piece, Outflow outflow) except -1:
+    """Send the last frame of a message."""
     cdef Part part
-    cdef unsigned char[::1] data
-    cdef int flags
-    outflow.buffers += buffers
-    for index, data in enumerate(buffers, 1):
-        flags = DONTWAIT | (SNDMORE if index < len(buffers) else 0)
-        if data is None:
-            msg_init(&part)
-        else:
-            add32(&outflow.out, 1)
-            msg_init_data(&part, &data[0], data.shape[0], _give_back, &outflow.out)
-        while msg_send(&part, socket, flags) < 0 and last_error() == EINTR:
-            pass
-        msg_close(&part)  # It is empty, unless the connection has just ended.
+    cdef const unsigned char[::1] data = piece
+    outflow.buffers.append(piece)
+    add32(&outflow.out, 1)
+    msg_init_data(&part, <void*>&data[0], data.shape[0], _give_back, &outflow.out)
+    while msg_send(&part, socket, DONTWAIT) < 0 and last_error() == EINTR:
+        pass
+    msg_close(&part)  # It is empty, unless the connection has just ended.
     return 0

@@ -16,8 +16,11 @@ from memmap_rpc.errors import MemmapRpcError
 class Group:
     """Safe to use from any thread."""
 
-    def __init__(self, name: str, size: int | None, info: WorkerInfo, runtime: Runtime) -> None:
+    def __init__(
+        self, name: str, size: int | None, info: WorkerInfo, runtime: Runtime, device_maps: Any
+    ) -> None:
         """A group without a `size` is dynamic."""
+        self._device_maps = device_maps
         self.name, self.size, self.info, self.runtime = name, size, info, runtime
         self.itself = Member(info.id, info.name, runtime.address)
         self.peers: dict[str | int, Peer] = {}  # By name and by rank.
@@ -33,6 +36,7 @@ class Group:
             self.runtime.peer(member.address, member.name),
             WorkerInfo(member.name, member.rank),
         )
+        peer.map_devices(self._device_maps.get(member.name, {}))
         with self._lock:
             for old in {self.infos.get(member.name), self.infos.get(member.rank)} - {None, info}:
                 self._forget(old)

@@ -17,17 +17,17 @@ from typing import Any
 import torch.distributed as dist
 
 from memmap_rpc import _net as net
+from memmap_rpc._codec import devices
 from memmap_rpc._rpc import leaving, network
 from memmap_rpc._rpc.group import Group, state
 from memmap_rpc._rpc.host import OwnHost
-from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions
+from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions, device_facts, device_problems
 from memmap_rpc._rpc.workers import Member, WorkerInfo
 from memmap_rpc._runtime import CallFuture, Peer, Runtime, fail
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError, PeerError
 
 _LATEST = "latest"
-_OTHER_KEY = "has another MEMMAP_RPC_KEY than this worker. Give all of them the same."
 
 
 class Joiner:
@@ -64,8 +64,8 @@ class Joiner:
 
     def _form(self, earlier_one_lives: Any) -> bool:
         """Returns False if the earlier group turns out to have a member after all."""
-        rank, ranks, salt = self._info.id, range(self._size or 0), secrets.token_hex(16)
-        facts = self._info.name, net.host_id(), salt, network.signature(salt)
+        rank, ranks = self._info.id, range(self._size or 0)
+        facts = self._info.name, net.host_id(), device_facts(self._options)
         try:
             name, cards = net.swap_cards(
                 self._store, rank, facts, ranks, self._left(), earlier_one_lives
@@ -78,10 +78,12 @@ class Joiner:
                 "be started exactly once, with the same init_method."
             ) from None
         names, hosts = [card[0] for card in cards], {card[1] for card in cards}
-        problem = next(self._problems(cards), None)
+        problem = next(self._problems(name, cards), None)
         with contextlib.ExitStack() as stack:
             if problem is None:
-                group = stack.enter_context(self._opened(name, hosts if len(hosts) > 1 else None))
+                group = stack.enter_context(self._opened(name, is_open=len(hosts) > 1))
+                if len({host.rpartition(" ")[0] for host in hosts}) > 1:  # Without the users.
+                    network.check_reachable("this worker", group.runtime.address)
                 self._log(group)
                 self._await(lambda: len(self._members(name)) >= len(names))
                 for member in self._members(name):
@@ -92,17 +94,24 @@ class Joiner:
             # Rank 0 may host the store, and may exit as soon as it returns.
             self._meet(f"{name}/done", waits=rank == 0)
         if problem is not None:
-            raise MismatchError(problem)
+            raise problem
         return True
 
-    @staticmethod
-    def _problems(cards: list[Any]) -> Iterator[str]:
+    def _problems(self, name: str, cards: list[Any]) -> Iterator[Exception]:
         names = [card[0] for card in cards]
-        for rank, (name, _, salt, signature) in enumerate(cards):
-            if signature != network.signature(salt):
-                yield f"{name} {_OTHER_KEY}"
-            if (first := names.index(name)) != rank:
-                yield f"The worker name {name} is not unique: ranks {first} and {rank} have it."
+        for rank, each in enumerate(names):
+            if (first := names.index(each)) != rank:
+                yield MismatchError(
+                    f"The worker name {each} is not unique: ranks {first} and {rank} have it."
+                )
+        yield from map(ValueError, device_problems({card[0]: card[2] for card in cards}, True))
+        if len({card[1] for card in cards}) > 1:
+            signs = [f"{name}/sign/{rank}" for rank in range(len(cards))]
+            self._store.set(signs[self._info.id], own := network.signature(f"join {name}"))
+            self._await(lambda: self._store.check(signs))
+            for each, sign in zip(names, self._store.multi_get(signs), strict=True):
+                if sign.decode() != own:
+                    yield MismatchError(f"{each} has another key than this worker. {net.KEY_CURE}")
 
     def _meet(self, key: str, waits: bool = True) -> None:
         self._store.add(key, 1)
@@ -120,8 +129,16 @@ class Joiner:
         if size is not None and name in leaving.left:
             return False
         is_open = size is None or any("|" in member.address for member in known)
-        with self._opened(name, set() if is_open else None) as group:
+        with self._opened(name, is_open) as group:
+            own_network = network.network_of(group.runtime.address)
+            elsewhere = [
+                m for m in known if network.network_of(m.address) not in (None, own_network)
+            ]
+            for member in elsewhere:  # Such a one would look dead from here.
+                network.check_reachable(member.name, member.address)
             living = self._living(group, known)
+            if {*living} & {*elsewhere}:
+                network.check_reachable("this worker", group.runtime.address)
             if not living and (size is not None or self._size is not None):
                 group.runtime.close(0)
                 return False
@@ -133,6 +150,8 @@ class Joiner:
             if size != self._size:
                 raise MismatchError(f"The group has {size} workers, not {self._size}.")
             self._check_vacant(living)
+            for problem in device_problems({self._info.name: device_facts(self._options)}, False):
+                raise ValueError(problem)
             if size is not None and known[self._info.id].name != self._info.name:
                 raise MismatchError(f"Rank {self._info.id} is named {known[self._info.id].name}.")
             for member in living if size is None else known:
@@ -159,10 +178,8 @@ class Joiner:
             if member.address in dead:
                 group.runtime.peer(member.address, member.name).declare_dead()
             elif (answer := _answer_of(member, call)) is not None:
-                if answer[0] != network.signature(f"vouch {group.name}"):
-                    raise MismatchError(f"{member.name} {_OTHER_KEY}")
                 living.append(member)
-                dead.update(answer[1])
+                dead.update(answer)
         return living
 
     def _ask(
@@ -187,17 +204,15 @@ class Joiner:
     # Both.
 
     @contextlib.contextmanager
-    def _opened(self, name: str, hosts: set[str] | None) -> Iterator[Group]:
-        """A group that lasts unless the block raises. Without `hosts`, it opens no port."""
-        gateway = None
-        if hosts is not None:
-            networks = {host.rpartition(" ")[0] for host in hosts}  # Without the user.
-            gateway = network.new_gateway(name, self._store_host, spans_networks=len(networks) > 1)
+    def _opened(self, name: str, is_open: bool) -> Iterator[Group]:
+        """A group that lasts unless the block raises. If it `is_open`, it has a port."""
+        gateway = network.new_gateway(name, self._store_host) if is_open else None
         host = OwnHost(self._info, self._options.rpc_timeout)
         threads = self._options.num_worker_threads
         runtime = Runtime(self._info.name, "memmap_rpc/worker/", host, threads, gateway)
         host.attach(runtime)
-        group = Group(name, self._size, self._info, runtime)
+        group = Group(name, self._size, self._info, runtime, self._options.device_maps)
+        devices.allowed = set(self._options.devices)
         runtime.start()
         try:
             yield group
@@ -245,13 +260,12 @@ def _answer_of(member: Member, call: CallFuture) -> Any:
         raise TimeoutError(f"{member.name} is alive, but does not answer: {error}") from None
 
 
-def _vouch(name: str) -> tuple[str, list[str]] | None:
-    """A sign of this worker's key, and the addresses of the members that it counts as dead."""
+def _vouch(name: str) -> list[str] | None:
+    """The addresses of the members that this worker counts as dead, if it is in that group."""
     group = state.group
     if group is None or group.name != name or group.ended.done():
         return None
-    dead = [peer.address for peer in {*group.peers.values()} if peer.is_dead]
-    return network.signature(f"vouch {name}"), dead
+    return [peer.address for peer in {*group.peers.values()} if peer.is_dead]
 
 
 def _welcome(*member: Any) -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import ipaddress
 import os
+import secrets
 import socket
+import tempfile
+import urllib.parse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -17,24 +22,59 @@ if TYPE_CHECKING:
 
 _INTERFACE_VARIABLES = "TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 _PATIENCE = "MEMMAP_RPC_HEARTBEAT_TIMEOUT"
+_OWN_KEY = secrets.token_bytes(32)
 
 
 def signature(text: str) -> str:
-    """Without MEMMAP_RPC_KEY, anybody who knows `text` can make this."""
-    key = os.environ.get("MEMMAP_RPC_KEY", "").strip()
-    return hmac.new(os.fsencode(key), text.encode(), "sha256").hexdigest()
+    return hmac.new(_key(), text.encode(), "sha256").hexdigest()
 
 
-def new_gateway(group_name: str, store_host: str | None, *, spans_networks: bool) -> Gateway:
+def _key() -> bytes:
+    if key := os.environ.get("MEMMAP_RPC_KEY", "").strip():
+        return os.fsencode(key)
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    path = Path(folder, "memmap_rpc", "key")
+    try:
+        if not path.exists():
+            _create_key(path)
+        mode, text = path.stat().st_mode, path.read_bytes().strip()
+    except OSError:
+        return _OWN_KEY  # Workers of this host need none, and the others are told what to do.
+    if mode & 0o077:
+        raise MemmapRpcError(f"Other users can read the key in {path}. Run chmod 600 on it.")
+    if not text:
+        raise MemmapRpcError(f"The key in {path} is empty. Delete that file to get a new one.")
+    return text
+
+
+def _create_key(path: Path) -> None:
+    """Of several workers that do this at once, one wins, and none reads half a key."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(32), file=draft, flush=True)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def new_gateway(group_name: str, store_host: str | None) -> Gateway:
     from memmap_rpc._net.gateway import Gateway  # A group of one host does without ZeroMQ.
 
-    ip = _own_ip(store_host)
-    if spans_networks and ipaddress.ip_address(ip).is_loopback:
+    return Gateway(_own_ip(store_host), signature(f"connect {group_name}").encode(), patience())
+
+
+def check_reachable(who: str, address: str) -> None:
+    """Call this for a worker that is in a group with another network."""
+    ip = urllib.parse.urlparse(address.rpartition("|")[2]).hostname
+    if ip is not None and ipaddress.ip_address(ip).is_loopback:
         raise MemmapRpcError(
-            f"The other hosts could not reach this worker at {ip}. Name the network interface "
+            f"The other hosts could not reach {who} at {ip}. Name the network interface "
             f"that they can reach in {_INTERFACE_VARIABLES[0]}."
         )
-    return Gateway(ip, signature(f"connect {group_name}").encode(), patience())
+
+
+def network_of(address: str) -> str | None:
+    """What workers of one network namespace have in common, whatever their users."""
+    return address.split("|")[1].partition("-")[0] if "|" in address else None
 
 
 def _own_ip(store_host: str | None) -> str:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import enum
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from memmap_rpc._codec.devices import count, named
 from memmap_rpc._util import checks
 
 DEFAULT_TIMEOUT = 60.0
@@ -31,7 +35,7 @@ class RpcBackendOptions:
 
 
 class TensorPipeRpcBackendOptions(RpcBackendOptions):
-    """The options that name devices, transports and channels are accepted, and have no effect."""
+    """The options that name transports and channels are accepted, and have no effect."""
 
     def __init__(
         self,
@@ -46,13 +50,29 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
     ) -> None:
         super().__init__(rpc_timeout, init_method)
         self.num_worker_threads = checks.whole("num_worker_threads", num_worker_threads, 1)
-        self.device_maps, self.devices = dict(device_maps or {}), list(devices or ())
+        self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
+        for to, device_map in (device_maps or {}).items():
+            self.set_device_map(to, device_map)
+        self.set_devices(devices or [])
 
     def set_device_map(self, to: str, device_map: dict[Any, Any]) -> None:
-        self.device_maps[to] = {**self.device_maps.get(to, {}), **device_map}
+        """Say on which device of the worker `to` the tensors of each of this one's arrive."""
+        merged = dict(self.device_maps.get(to, {}))
+        for ours, theirs in (map(named, pair) for pair in device_map.items()):
+            if merged.setdefault(ours, theirs) != theirs:
+                raise ValueError(
+                    "`set_device_map` only supports 1-to-1 mapping, trying to map "
+                    f"{ours} to {theirs} and {merged[ours]}"
+                )
+            if twins := [each for each in merged if each != ours and merged[each] == theirs]:
+                raise ValueError(
+                    "`device_map` only supports 1-to-1 mapping, trying to map "
+                    f"{ours} and {twins[0]} to {theirs}"
+                )
+        self.device_maps[to] = merged
 
     def set_devices(self, devices: list[Any]) -> None:
-        self.devices = list(devices)
+        self.devices = list(map(named, devices))
 
 
 def checked(backend: Any, options: Any) -> TensorPipeRpcBackendOptions:
@@ -72,4 +92,35 @@ def checked(backend: Any, options: Any) -> TensorPipeRpcBackendOptions:
         num_worker_threads=options.num_worker_threads,
         rpc_timeout=options.rpc_timeout,
         init_method=options.init_method,
+        device_maps=getattr(options, "device_maps", None),
+        devices=getattr(options, "devices", None),
     )
+
+
+def device_facts(options: TensorPipeRpcBackendOptions) -> list[Any]:
+    """What `device_problems` must know of this worker, as JSON holds it."""
+    present = [str(named(index)) for index in range(count())]
+    maps = {to: [[*map(str, pair)] for pair in m.items()] for to, m in options.device_maps.items()}
+    return [present, [*map(str, options.devices)], maps]
+
+
+def device_problems(facts: dict[str, Any], is_whole_group: bool) -> Iterator[str]:
+    """What is wrong with these workers' devices and maps. Torch's tests expect its wording."""
+
+    def check(name: str, of: str, role: str, used: list[str]) -> Iterator[str]:
+        present, listed, _ = facts[of]
+        if not {*used} <= {"cpu", *present}:
+            yield f"Node {name} has {role}devices with invalid indices: {used}. {of} has {present}."
+        elif listed and not {*used} <= {"cpu", *listed}:
+            yield f"Node {name} has unexpected {role}devices: {used}. {of} lists {listed}."
+
+    for name, (_, listed, maps) in facts.items():
+        if len({*listed}) < len(listed):
+            yield f"Node {name} has duplicated devices: {listed}."
+        yield from check(name, name, "", listed)
+        for to, pairs in maps.items():
+            yield from check(name, name, "source ", [ours for ours, _ in pairs])
+            if to in facts:
+                yield from check(name, to, "target ", [theirs for _, theirs in pairs])
+            elif is_whole_group:
+                yield f"Node {name} has invalid target node names in its device maps: {to}."

@@ -77,9 +77,9 @@ class RemoteModule(nn.Module):
 
     def _forward_by(self, kind: int, args: Any, kwargs: Any) -> Any:
         rref = self.module_rref
-        return calls.send(
-            kind, rref._owner, _forward, (rref, self.device, args, kwargs), None, UNSET_TIMEOUT
-        )
+        # As in torch, a device map takes the place of moving the inputs there and the outputs back.
+        call = rref, "cpu" if rref._owner.device_map else self.device, args, kwargs
+        return calls.send(kind, rref._owner, _forward, call, None, UNSET_TIMEOUT)
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from memmap_rpc._codec import devices
 from memmap_rpc._rpc import autograd as contexts
 from memmap_rpc._rpc import calls
 from memmap_rpc._rpc.group import state
@@ -42,6 +43,7 @@ class RRef(Ref, Generic[T]):
             raise MemmapRpcError(
                 "Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?"
             )
+        devices.finish_side_stream()
         self._owner, self._id = state.group.runtime.itself, next(state.group.runtime.ids)
         self._owned = Owned(self._id, value)
 

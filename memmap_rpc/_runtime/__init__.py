@@ -3,7 +3,7 @@
 from memmap_rpc._runtime import autograd, kinds, tracing
 from memmap_rpc._runtime.client import Token, wait_briefly
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
-from memmap_rpc._runtime.failures import Failure, as_stock, gone, timed_out
+from memmap_rpc._runtime.failures import Failure, as_stock, gone, text_of, timed_out
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
 from memmap_rpc._runtime.handover import StandIn, leave_with
 from memmap_rpc._runtime.host import Host
@@ -45,6 +45,7 @@ __all__ = [
     "kinds",
     "later",
     "leave_with",
+    "text_of",
     "timed_out",
     "tracing",
     "wait_briefly",

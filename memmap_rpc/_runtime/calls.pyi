@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from memmap_rpc._codec import Delivery, Message, Policy
+from memmap_rpc._codec.devices import DeviceMap
 from memmap_rpc._runtime.client import Client
 from memmap_rpc._runtime.futures import CallFuture
 from memmap_rpc._runtime.refs import Ref
@@ -10,7 +11,9 @@ from memmap_rpc._runtime.runtime import Runtime
 class Caller(Client):
     runtime: Runtime
     is_far: bool
+    device_map: DeviceMap | None
     def __init__(self, runtime: Runtime, is_far: bool) -> None: ...
+    def map_devices(self, device_map: DeviceMap) -> None: ...
     @property
     def for_arguments(self) -> Policy: ...
     def invoke(self, kind: int, call: tuple[Any, ...], timeout: float) -> Any: ...

@@ -38,11 +38,16 @@ cdef class Caller(Client):
 
     cdef readonly object runtime
     cdef readonly bint is_far
-    cdef object host, ids
+    cdef readonly object device_map
+    cdef object host, ids, device_map_back
 
     def __init__(self, runtime, bint is_far):
         super().__init__(runtime.pool, runtime.callbacks)
         self.runtime, self.host, self.ids, self.is_far = runtime, runtime.host, runtime.ids, is_far
+
+    def map_devices(self, device_map):
+        self.device_map = device_map
+        self.device_map_back = {theirs: ours for ours, theirs in device_map.items()}
 
     @property
     def for_arguments(self):
@@ -51,7 +56,7 @@ cdef class Caller(Client):
     def invoke(self, int kind, tuple call, double timeout):
         """Make a CALL, an ASYNC_CALL or a REMOTE of a function, its args and its kwargs."""
         cdef Encoded encoded = encode(call, self.host.dialect)
-        cdef Message message = pack(encoded, self.for_arguments)
+        cdef Message message = pack(encoded, self.for_arguments, self.device_map)
         totals.direct_calls += 1
         return self.dispatch(kind, message, encoded.refs, timeout)
 
@@ -147,6 +152,7 @@ cdef class Caller(Client):
         try:
             if reply.note:
                 self._receive_refs(reply)
+            reply.device_map = self.device_map_back
             value = reply.load()
         except Exception as error:
             if keep_type:

@@ -12,6 +12,7 @@ from typing import Any
 from memmap_rpc.errors import BrokenError
 
 _PUBLIC_MODULES = "memmap_rpc.errors", "builtins"
+_LONG_TEXT = 200
 _UNESCAPED = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -31,7 +32,7 @@ class Failure:
         cls, error: BaseException, kind: type[BaseException] = RuntimeError, where: str = ""
     ) -> Failure:
         """With `where`, the text also has that and the traceback."""
-        text = f"{type(error).__name__}: {error}"
+        text = f"{type(error).__name__}: {text_of(error)}"
         if where:
             text = f"On {where}:\n{text}\n{''.join(traceback.format_tb(error.__traceback__))}"
         return cls(text, kind)
@@ -51,7 +52,9 @@ class Failure:
             summary = re.sub(r"\\([nt\\])", lambda match: _UNESCAPED[match[1]], repr(error))
         except Exception:
             summary = type(error).__name__
-        text = f"On {where}:\n{summary}\n{''.join(traceback.format_exception(error))}"
+        if len(summary) > _LONG_TEXT:
+            summary = type(error).__name__
+        text = f"On {where}:\n{summary}\n{_traceback_of(error)}"
         with contextlib.suppress(OSError, ValueError):
             print(text, file=sys.stderr)
         return cls(text, type(error))
@@ -59,10 +62,10 @@ class Failure:
     def exception(self) -> BaseException:
         """An exception of the original type."""
         try:
-            return self.kind(self.text)
+            return self.kind(_Verbatim(self.text) if issubclass(self.kind, KeyError) else self.text)
         except Exception as error:
             return RuntimeError(
-                f"Failed to create original exception type. Error msg was {error} "
+                f"Failed to create original exception type. Error msg was {text_of(error)} "
                 f"Original exception on remote side was {self.text}"
             )
 
@@ -72,6 +75,32 @@ class Failure:
             return _load_failure, (self.text, pickle.dumps(self.kind), self.keeps_type)
         except Exception:
             return Failure, (self.text,)
+
+
+class _Verbatim(str):
+    """A KeyError shows the repr of its text, which would double each backslash at each worker."""
+
+    __repr__ = str.__str__
+
+
+def text_of(error: BaseException) -> str:
+    """What `str` gives, unless the error's class makes that raise."""
+    try:
+        return str(error)
+    except Exception:
+        return "".join(arg for arg in error.args if type(arg) is str) or "<it has no text>"
+
+
+def _traceback_of(error: BaseException) -> str:
+    """A long text appears once. It may hold another worker's traceback, and that another's."""
+    whole, seen = "".join(traceback.format_exception(error)), set[int]()
+    each: BaseException | None = error
+    while each is not None and id(each) not in seen:
+        seen.add(id(each))
+        if len(text := text_of(each)) > _LONG_TEXT:
+            whole = whole.replace(text, "(see below)", max(whole.count(text) - 1, 0))
+        each = each.__cause__ or each.__context__
+    return whole
 
 
 def _load_failure(text: str, kind: bytes, keeps_type: bool) -> Failure:
@@ -84,7 +113,7 @@ def _load_failure(text: str, kind: bytes, keeps_type: bool) -> Failure:
 def as_stock(error: BaseException) -> Exception:
     """Torch's futures keep ValueError and TypeError, and turn all else into RuntimeError."""
     kind = next((k for k in (ValueError, TypeError) if isinstance(error, k)), RuntimeError)
-    return kind(f"{type(error).__name__}: {error}")
+    return kind(f"{type(error).__name__}: {text_of(error)}")
 
 
 def timed_out(timeout: float) -> RuntimeError:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from memmap_rpc._runtime.client import Call
-from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.failures import Failure, text_of
 from memmap_rpc._util import private
 from memmap_rpc._util.hooks import Hook
 
@@ -73,7 +73,7 @@ class CallFuture(torch.futures.Future[Any]):
 def fail(future: torch.futures.Future[Any], error: BaseException) -> None:
     # Not set_exception: the error's traceback would hold the future, in a cycle that passes
     # through C++ and so is never collected.
-    failure = Failure(str(error), type(error))
+    failure = Failure(text_of(error), type(error))
     private.set_unwrap_func(future, functools.partial(_raise, failure))
     future.set_result(CallFuture.stand_for(failure))
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # An item of the list is a tuple that starts with one of these. Or it is the bare id of a ref that
 # the receiver of a request owns: the sender's token for that ends later, over the same connection.
 _GIVEN, _FOREIGN, _STAND_IN = range(3)
+_NOWHERE = "memmap_rpc/nowhere/"  # Nobody listens at an address that starts with this.
 
 
 class StandIn(NamedTuple):
@@ -55,14 +56,31 @@ def hand_over(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any
     return items
 
 
-def _await_far_owners(items: Sequence[Any], runtime: Runtime, deadline: float | None) -> None:
-    """What is sent to another host dies with its sender. A FORK must not, once the ref is out."""
-    given = [item for item in items if type(item) is tuple and item[0] == _GIVEN]
-    owners = [owner for owner in {runtime.peer(*item[3:]) for item in given} if owner.is_far]
+def _await_far_owners(items: list[Any], runtime: Runtime, deadline: float | None) -> None:
+    """What is sent to another host dies with its sender. A FORK must not, once the ref is out.
+
+    An owner that has given this worker up may have dropped the value. Such a ref goes on as one
+    whose owner is dead.
+    """
+    given = {i: runtime.peer(*x[3:]) for i, x in enumerate(items) if _is_given(x)}
     seconds = 0 if deadline in (None, deadlines.NEVER) else max(deadline - time.monotonic(), 1e-3)
-    for answer in [owner.serve(int, (), seconds) for owner in owners]:
-        with contextlib.suppress(PeerError):  # The receiver finds that out when it uses the ref.
-            answer.wait()
+    answers = {owner: owner.serve(int, (), seconds) for owner in {*given.values()} if owner.is_far}
+    for index, owner in given.items():
+        try:
+            if owner.is_far:
+                answers[owner].wait()
+        except PeerError as error:
+            if not _is_lost(owner, error):
+                raise
+            items[index] = *items[index][:3], _NOWHERE + owner.name[:64], owner.name
+
+
+def _is_lost(owner: Peer, error: PeerError) -> bool:
+    return owner.is_dead or isinstance(error, BrokenError)
+
+
+def _is_given(item: Any) -> bool:
+    return type(item) is tuple and item[0] == _GIVEN
 
 
 def leave_with(to: Peer, data: Any, deadline: float) -> StandIn:
@@ -90,7 +108,9 @@ def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
         fork.kind = kinds.FORK
         try:
             owner.post(fork, (ref._id, token, to.address, to.name), deadline, is_quiet=True)
-        except BrokenError:
+        except PeerError as error:
+            if not _is_lost(owner, error):
+                raise
             owner.watch()  # If it is dead, the receiver finds that out when it uses the ref.
     return _GIVEN, ref._id, token, owner.address, owner.name
 
@@ -129,4 +149,4 @@ def take_back(items: Sequence[Any], runtime: Runtime) -> None:
 
 
 def tokens_in(items: Sequence[Any]) -> set[int]:
-    return {item[2] for item in items if type(item) is tuple and item[0] == _GIVEN}
+    return {item[2] for item in items if _is_given(item)}

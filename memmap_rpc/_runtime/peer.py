@@ -161,7 +161,7 @@ class Peer(Caller):
             self.runtime.pool.submit(self.runtime.reap, (self,))
 
     def _on_lost(self, cause: object) -> None:
-        if self.is_far:
+        if self.is_far and cause != net.NO_SOCKET:
             self.refusal = cause
             self.declare_dead()
         elif self.holdings and not self.runtime.is_closed:

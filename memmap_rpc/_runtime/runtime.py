@@ -50,7 +50,8 @@ class Runtime:
         gateway: Gateway | None = None,
     ) -> None:
         self.name, self.address, self._gateway = name, f"{prefix}{secrets.token_hex(8)}", gateway
-        self._place = hashlib.sha256(net.host_id().encode()).hexdigest()[:16]
+        network, _, user = net.host_id().rpartition(" ")
+        self._place = f"{hashlib.sha256(network.encode()).hexdigest()[:16]}-{user}"
         if gateway is not None:
             self.address += f"|{self._place}|{gateway.endpoint}"
         self.label = f"{self.address} {name}".encode()

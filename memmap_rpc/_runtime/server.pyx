@@ -12,7 +12,7 @@ from memmap_rpc._memory import SharedTensor
 from memmap_rpc._runtime import coroutines, diagnostics, handover, kinds
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.execution import ASYNC_MARK, Later, later
-from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.failures import Failure, text_of
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._runtime.tracing import Scope
 from memmap_rpc._util import deadlines
@@ -72,7 +72,7 @@ def _unpickling_failure(error):
             f"{error}. The RPC pickler does not serialize function code, so a function or class "
             "must be defined under the same name in both workers."
         )
-    return RuntimeError(f"Cannot unpickle the call: {type(error).__name__}: {error}")
+    return RuntimeError(f"Cannot unpickle the call: {type(error).__name__}: {text_of(error)}")
 
 
 cdef class Server:
@@ -151,8 +151,7 @@ cdef class Server:
                 self._host.await_refs(request.refs)
             result = execute(request, (), None if kind == SERVICE else self._host.relay)
             if type(result) is CoroutineType:
-                context = request.scope and request.scope.context
-                result = Later(coroutines.start(result, context, self._where))
+                result = Later(coroutines.start(result, request.scope, self._where))
         except BaseException as error:
             result = Failure.reported(error, self._where)
         if type(result) is Later:

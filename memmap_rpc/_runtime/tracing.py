@@ -22,9 +22,10 @@ from memmap_rpc.errors import MemmapRpcError
 if TYPE_CHECKING:
     from memmap_rpc._runtime.peer import Peer
 
-# The context's id, the sender's label, and the numbers of the tensors that require grad, and those.
-# In one message with the value that holds them, these arrive as the very tensors inside it.
-_Trace = tuple[int, Any, list[int], list[torch.Tensor]]
+# The context's id, the sender's label, the numbers of the tensors that require grad, those tensors,
+# and the tensors that are aliases. Under `no_grad` there are no numbers. In one message with the
+# value that holds them, the tensors arrive as the very ones inside it.
+_Trace = tuple[int, Any, list[int] | None, list[torch.Tensor], list[torch.Tensor]]
 
 
 def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float) -> tuple[Any, ...]:
@@ -33,22 +34,30 @@ def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float)
         ref_id = to.store(Message(), (), timeout, is_quiet=True)
         hold = new_ref(to, ref_id, Token(to, ref_id, ref_id), None)
         hold = context.holds.setdefault(to, hold)
-    dialect = to.runtime.host.dialect
-    encoded = _traced(context, encode(call, dialect), lambda trace: (*call, trace, hold), dialect)
-    message = pack(encoded, to.for_arguments)
-    if message.regions and torch.is_grad_enabled():
+    dialect, policy, is_on = to.runtime.host.dialect, to.for_arguments, torch.is_grad_enabled()
+    trial = encode(call, dialect)
+    encoded = _traced(context, is_on, trial, lambda trace: (*call, trace, hold), dialect)
+    message = pack(encoded, policy, to.device_map)
+    if message.regions and is_on:
         data = [entry for entry in encoded.entries if not entry.needs_grad]
-        context.note_shared(e.tensor for e in data if is_same_memory(e, to.for_arguments))
+        context.note_shared(entry.tensor for entry in data if is_same_memory(entry, policy))
     return message, encoded.refs
 
 
 def _traced(
-    context: Context, trial: Encoded, with_trace: Callable[[_Trace], Any], dialect: Dialect
+    context: Context,
+    is_on: bool,
+    trial: Encoded,
+    with_trace: Callable[[_Trace], Any],
+    dialect: Dialect,
 ) -> Encoded:
-    count = len(trial.entries) + len(trial.others)
-    tensors = autograd.needing_grad(trial) if count and torch.is_grad_enabled() else []
-    trace = context.id, context.worker.label, context.send(tensors), tensors
-    encoded = encode(with_trace(trace), dialect)
+    sender, count = (context.id, context.worker.label), len(trial.entries) + len(trial.others)
+    if not is_on:
+        sources = [e.source for e in trial.entries if e.needs_grad and e.scope is None]
+        return encode(with_trace((*sender, None, [*sources, *trial.others], [])), dialect)
+    tensors = autograd.needing_grad(trial) if count else []
+    aliases = autograd.aliases_in(trial) if tensors and count > 1 else []
+    encoded = encode(with_trace((*sender, context.send(tensors), tensors, aliases)), dialect)
     if tensors and len(encoded.entries) + len(encoded.others) != count:
         raise MemmapRpcError(
             "A gradient cannot flow through an object that makes new tensors as it is pickled. "
@@ -58,29 +67,39 @@ def _traced(
 
 
 def open_result(result: Any, trace: _Trace) -> Any:
-    if (context := autograd.find(trace[0])) is not None:
-        context.receive(*trace[1:])
+    context_id, sender, numbers, tensors, aliases = trace
+    if numbers is None:
+        for tensor in tensors:
+            tensor.requires_grad_(isinstance(tensor, torch.nn.Parameter))
+    elif (context := autograd.find(context_id)) is not None:
+        context.receive(sender, numbers, tensors, aliases)
     return result
 
 
 class Scope:
-    """The callee's side of one such call."""
+    """The callee's side of one such call. The function runs in its caller's grad mode."""
 
-    __slots__ = ("context",)
+    __slots__ = ("context", "grad_is_on")
 
     def __init__(self, trace: _Trace, hold: Ref) -> None:
-        self.context, is_new = Context.join(trace[0], hold._owner.runtime.host.worker)
+        context_id, sender, numbers, tensors, aliases = trace
+        self.context, is_new = Context.join(context_id, hold._owner.runtime.host.worker)
         if is_new:  # Only the first, or workers that call each other would hold each other.
             hold._owned.value = self.context  # type: ignore[union-attr]
-        self.context.receive(*trace[1:])
+        self.grad_is_on = numbers is not None
+        if numbers:
+            self.context.receive(sender, numbers, tensors, aliases)
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         outer = autograd.current.set(self.context)
         try:
-            return func(*args, **kwargs)
+            if self.grad_is_on:
+                return func(*args, **kwargs)
+            with torch.no_grad():
+                return func(*args, **kwargs)
         finally:
             autograd.current.reset(outer)
 
     def encode(self, result: Any, trial: Encoded, dialect: Dialect) -> Encoded:
         with torch.enable_grad():
-            return _traced(self.context, trial, lambda trace: (result, trace), dialect)
+            return _traced(self.context, self.grad_is_on, trial, lambda t: (result, t), dialect)

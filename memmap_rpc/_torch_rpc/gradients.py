@@ -2,7 +2,8 @@
 
 Torch pickles a Parameter without its gradient, so a *stand-in* goes with it. And it drops the
 gradient of a tensor that went to any call whose result is unused, so each part also returns a
-*tie*, which the backward pass takes as one more root.
+*tie*, which the backward pass takes as one more root. Torch also sends zeros back for whatever is
+unused, which an infinite slope turns into NaN. So a gradient of only zeros counts as none.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ _Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
 
 
 def stand_ins_for(inputs: _Tensors) -> list[torch.Tensor]:
+    _stop_zeros(inputs)
     return [_StandIn.apply(x) for x in inputs if isinstance(x, Parameter)]
 
 
@@ -36,7 +38,17 @@ def tie(inputs: _Tensors, outputs: _Tensors) -> torch.Tensor | None:
             "A Parameter cannot be returned with its gradient inside autograd.context(). "
             "Return parameter.clone(), or parameter.detach()."
         )
+    _stop_zeros(outputs)
     return _Tie.apply(*inputs, *outputs) if inputs or outputs else None
+
+
+def _stop_zeros(tensors: _Tensors) -> None:
+    for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
+        node.register_prehook(_without_zeros)
+
+
+def _without_zeros(grads: Sequence[torch.Tensor | None]) -> Any:
+    return tuple(None if grad is None or not grad.any() else grad for grad in grads)
 
 
 class _StandIn(_Function):

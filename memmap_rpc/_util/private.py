@@ -53,6 +53,7 @@ without_torch_function = names.find("_C.DisableTorchFunction")
 increment_version = names.find("_C._increment_version")
 state_of = names.find("_utils._get_obj_state")
 rebuild_subclass = names.find("_tensor._rebuild_from_type_v2")
+tree_leaves = names.find("utils._pytree.tree_leaves")
 tree_map_only = names.find("utils._pytree.tree_map_only")
 
 # Newer releases keep one such list for each thread.
@@ -68,17 +69,27 @@ collect_all_owner = torch._C
 
 AccumulateGrad = names.find("_C._functions.AccumulateGrad")
 run_backward = names.find("autograd.Variable._execution_engine.run_backward")
+run_backward_owner = torch.autograd
 keeps_graph = names.find("_C._autograd._get_current_graph_task_keep_graph")
+
+function_modes = names.find("_C._len_torch_function_stack")
+pop_function_mode = names.find("_C._pop_torch_function_stack")
+push_function_mode = names.find("_C._push_on_torch_function_stack")
+dispatch_modes = names.find("_C._len_torch_dispatch_stack")
 
 ScriptFunction = names.find("_C.ScriptFunction")
 ScriptModule = names.find("jit._script.RecursiveScriptModule")
 find_script = names.find("jit._state._python_cu.find_function")
 
+RPC_CORE = "torch._C._distributed_rpc"  # The name of a module that `--replace-rpc` replaces.
+is_profiling = names.find("_C._autograd._profiler_enabled")
 process_groups = names.find("distributed.distributed_c10d._world")
 
 # These are used as attributes of an object, and are listed only to be checked.
 for _path in (
     "Tensor._base",
+    "Tensor._is_zerotensor",
+    "Tensor._post_accumulate_grad_hooks",
     "Tensor._use_count",
     "Tensor._values",
     "Tensor._version",
@@ -86,6 +97,7 @@ for _path in (
     "_C._collect_all",
     "_C._FunctionBase._sequence_nr",
     "_C._FunctionBase._set_sequence_nr",
+    "autograd._engine_run_backward",
     "utils.checkpoint.CheckpointFunction._backward_cls",
 ):
     names.find(_path)

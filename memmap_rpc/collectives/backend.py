@@ -12,7 +12,7 @@ import torch.distributed as dist
 from memmap_rpc._util import private
 from memmap_rpc.collectives.flat import as_source, as_target
 from memmap_rpc.collectives.group import Group
-from memmap_rpc.collectives.work import PairWork, Work
+from memmap_rpc.collectives.work import PairWork, Work, event
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
@@ -21,12 +21,10 @@ _FINISH_SECONDS = 2.0
 _Base: Any = dist.ProcessGroup  # Its stubs list overloads that only its C++ side has.
 
 
-def create(options: Any) -> ProcessGroup:
+def new_group(options: Any) -> Group:
     labels = list(options.global_ranks_in_group) or range(options.group_size)
     seconds = options.timeout.total_seconds()
-    return ProcessGroup(
-        Group(options.store, options.group_rank, labels, seconds, dist.ProcessGroupGloo)
-    )
+    return Group(options.store, options.group_rank, labels, seconds, dist.ProcessGroupGloo)
 
 
 class ProcessGroup(_Base):
@@ -44,74 +42,93 @@ class ProcessGroup(_Base):
         if len(tensors) != 1:
             return self.allreduce_coalesced(tensors, opts)
         job = self.group.plan.all_reduce(tensors[0], getattr(opts, "reduceOp", opts))
-        return self._launch(job, opts, tensors)
+        return self._launch("all_reduce", job, opts, tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         plan, op = self.group.plan, getattr(opts, "reduceOp", opts)
         jobs = [plan.all_reduce(tensor, op) for tensor in tensors]
-        return self._launch(plan.coalesced(tensors, jobs), opts, tensors)
+        return self._launch("all_reduce", plan.coalesced(tensors, jobs), opts, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         [tensor] = tensors
         job = self.group.plan.reduce(tensor, getattr(opts, "reduceOp", None), _root(opts))
-        return self._launch(job, opts, tensors)
+        return self._launch("reduce", job, opts, tensors)
 
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> Work:
         [tensor] = tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._launch(self.group.plan.broadcast(tensor, _root(opts)), opts, tensors)
+        return self._launch(
+            "broadcast", self.group.plan.broadcast(tensor, _root(opts)), opts, tensors
+        )
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         [parts], [input] = outputs, inputs
-        return self._launch(self.group.plan.all_gather(parts, input), opts, parts)
+        return self._launch("all_gather", self.group.plan.all_gather(parts, input), opts, parts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        """`outputs` has a list for each rank, with a tensor for each input."""
+        plan, by_input = self.group.plan, zip(*outputs, strict=True)
+        jobs = [plan.all_gather(*pair) for pair in zip(by_input, inputs, strict=True)]
+        results = [tensor for of_rank in outputs for tensor in of_rank]
+        return self._launch("all_gather", plan.coalesced(results, jobs), opts, results)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._launch(self.group.plan.all_gather(output, input), opts, [output])
+        return self._launch("all_gather", self.group.plan.all_gather(output, input), opts, [output])
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         plan = self.group.plan
         jobs = [plan.all_gather(*pair) for pair in zip(outputs, inputs, strict=True)]
-        return self._launch(plan.coalesced(outputs, jobs), opts, outputs)
+        return self._launch("all_gather", plan.coalesced(outputs, jobs), opts, outputs)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         [parts], [input] = outputs or [[]], inputs
-        return self._launch(self.group.plan.gather(parts, input, _root(opts)), opts, parts)
+        return self._launch(
+            "gather", self.group.plan.gather(parts, input, _root(opts)), opts, parts
+        )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self._launch(self.group.plan.gather(output, input, _root(opts)), opts, [output])
+        return self._launch(
+            "gather", self.group.plan.gather(output, input, _root(opts)), opts, [output]
+        )
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         [output], [parts] = outputs, inputs or [[]]
-        return self._launch(self.group.plan.scatter(output, parts, _root(opts)), opts, outputs)
+        return self._launch(
+            "scatter", self.group.plan.scatter(output, parts, _root(opts)), opts, outputs
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._launch(self.group.plan.all_to_all(outputs, inputs), opts, outputs)
+        return self._launch(
+            "all_to_all", self.group.plan.all_to_all(outputs, inputs), opts, outputs
+        )
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
         job = self.group.plan.all_to_all_by_rows(output, input, output_rows, input_rows)
-        return self._launch(job, opts, [output])
+        return self._launch("all_to_all", job, opts, [output])
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         [output], [parts] = outputs, inputs
         job = self.group.plan.reduce_scatter(output, parts, getattr(opts, "reduceOp", opts))
-        return self._launch(job, opts, outputs)
+        return self._launch("reduce_scatter", job, opts, outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         job = self.group.plan.reduce_scatter(output, input, getattr(opts, "reduceOp", opts))
-        return self._launch(job, opts, [output])
+        return self._launch("reduce_scatter", job, opts, [output])
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         plan, op = self.group.plan, getattr(opts, "reduceOp", opts)
         jobs = [plan.reduce_scatter(*pair, op) for pair in zip(outputs, inputs, strict=True)]
-        return self._launch(plan.coalesced(outputs, jobs), opts, outputs)
+        return self._launch("reduce_scatter", plan.coalesced(outputs, jobs), opts, outputs)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._launch(self.group.plan.barrier(), opts, [])
+        return self._launch("barrier", self.group.plan.barrier(), opts, [])
 
     # The same, as releases of torch before 2.13 call them.
     _allgather_base = all_gather_single
@@ -121,11 +138,13 @@ class ProcessGroup(_Base):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        future = self.group.pairs.send(as_source(*tensors), peer, tag)
+        with event("send"):
+            future = self.group.pairs.send(as_source(*tensors), peer, tag)
         return PairWork(tensors, future, self.group.mesh, peer)
 
     def recv(self, tensors: Tensors, peer: int | None, tag: int) -> Work:
-        future = self.group.pairs.receive(as_target(*tensors), peer, tag)
+        with event("recv"):
+            future = self.group.pairs.receive(as_target(*tensors), peer, tag)
         return PairWork(tensors, future, self.group.mesh, peer)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:

@@ -8,9 +8,12 @@ from concurrent.futures import Future
 
 from memmap_rpc.collectives.operations cimport Job
 
+from memmap_rpc._util import private
 from memmap_rpc._util.threads import resting, start_thread
-from memmap_rpc.collectives.work import Work
+from memmap_rpc.collectives.work import Work, event
 from memmap_rpc.errors import MismatchError
+
+cdef object is_profiling = private.is_profiling
 
 
 cdef class Sequencer:
@@ -26,8 +29,14 @@ cdef class Sequencer:
     def is_busy(self):
         return bool(self.queued) or self.turn.locked()
 
-    def launch(self, Job job, options, results):
+    def launch(self, name, Job job, options, results):
         """Do as torch's options say, and return the handle."""
+        if is_profiling():
+            with event(name):
+                return self.work_of(job, options, results)
+        return self.work_of(job, options, results)
+
+    cdef work_of(self, Job job, options, results):
         if getattr(options, "asyncOp", True):
             return Work(results, self.start(job))
         self.run(job)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import datetime
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from memmap_rpc._util import private
 from memmap_rpc._util.threads import start_thread
 from memmap_rpc.collectives.mesh import Mesh
+
+
+def event(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A span in `torch.profiler`, if that is on."""
+    is_on = private.is_profiling()
+    return torch.profiler.record_function(f"memmap:{name}") if is_on else contextlib.nullcontext()
 
 
 class Work(dist.Work):

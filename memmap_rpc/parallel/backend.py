@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
-import sys
 from typing import Any
 
+from memmap_rpc._codec import encode
 from memmap_rpc._launch import has_torch_rpc
 from memmap_rpc._rpc import services
 from memmap_rpc.errors import MemmapRpcError
+from memmap_rpc.parallel.functions import Undecorated
 
 Backend = Any  # One of the two modules that are named `services`.
 own: Backend = services
@@ -23,13 +24,25 @@ def torchs() -> Backend | None:
 
 
 def running() -> Backend | None:
-    """Of two that run, it is the one whose context this thread is in, or that the program uses."""
+    """Of two that run, it is torch's, unless this thread is in a context of our own."""
     if forced is not None:
         return forced
     if (theirs := torchs()) is None or not theirs.is_running():
         return own if own.is_running() else None
-    prefers_own = "memmap_rpc.rpc" in sys.modules and theirs.autograd_context() is None
-    return own if own.is_running() and prefers_own else theirs
+    return theirs if own.autograd_context() is None else own
+
+
+def for_call(func: Any, args: Any, kwargs: Any) -> Backend:
+    """Outside a context, our own RPC also takes what torch's cannot, such as its own RRefs."""
+    backend = chosen()
+    if backend is own or forced or not own.is_running() or backend.autograd_context() is not None:
+        return backend
+    try:
+        func = func.portable(True) if type(func) is Undecorated else func
+        encode((func, args, kwargs), backend.DIALECT)
+    except Exception:
+        return own
+    return backend
 
 
 def chosen() -> Backend:

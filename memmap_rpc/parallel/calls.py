@@ -75,7 +75,7 @@ class _Call:
             raise TypeError(f"func and reducer must be callable, not {func!r} and {reducer!r}.")
         if not isinstance(args, tuple | list | None):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}.")
-        self._rpc, self._reducer = backend.chosen(), reducer
+        self._rpc, self._reducer = backend.for_call(func, args, kwargs), reducer
         is_named = type(func) is Undecorated
         self._func = func.portable(self._rpc is backend.own) if is_named else func
         self._timeout = self._rpc.get_rpc_timeout() if timeout in (None, UNSET_TIMEOUT) else timeout

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from memmap_rpc._codec import is_interactive
+from memmap_rpc._codec import is_sent_whole
 
 Name = tuple[str, str]  # A module, and a qualified name.
 
@@ -24,8 +24,8 @@ class Undecorated:
         """What `find` takes in another worker, or else the function itself."""
         try:
             name = self.func.__module__, self.func.__qualname__
-            is_sent_whole = name[0] == "__main__" and can_send_code and is_interactive()
-            if not is_sent_whole and _within(sys.modules[name[0]], name[1]) is self.func:
+            goes_by_name = not (can_send_code and is_sent_whole(name[0]))
+            if goes_by_name and _within(sys.modules[name[0]], name[1]) is self.func:
                 return name
         except (AttributeError, KeyError):
             pass  # Pickle knows another way, or says why there is none.

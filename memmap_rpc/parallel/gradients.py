@@ -20,11 +20,12 @@ from memmap_rpc._runtime import async_target, choice
 from memmap_rpc._runtime import autograd as core
 from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
-from memmap_rpc.parallel import autograd, backend, functions, graphs, waiting
+from memmap_rpc.parallel import autograd, backend, buffers, functions, graphs, waiting
 from memmap_rpc.parallel.backend import Backend
 from memmap_rpc.parallel.graphs import Tensors
 from memmap_rpc.parallel.nests import is_plainly_constant
 
+_NOTHING = Encoded(b"")
 _IN_A_CONTEXT = (
     "Pass its module as an argument, and not as a global or in an RRef. If that worker updates it "
     "itself, call the backward of rpc.autograd or of torch.distributed.autograd."
@@ -43,11 +44,16 @@ class Tracker:
         self._context_id = secrets.randbits(63) if self.is_on and self._outer is None else None
         self._sent: list[Any] = []
         self._inputs: dict[int, torch.Tensor] = {}
+        self._buffers: list[Tensors] = []  # For each part, those that no earlier one has.
 
     def task(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
         """The arguments of `run_part` for the next part."""
         is_own, how = self._rpc is backend.own, None
-        inputs = _needing_grad(self._rpc, (func, args, kwargs)) if self.is_on else []
+        encoded = _encoded(self._rpc, (func, args, kwargs))
+        inputs, copied = _needing_grad(encoded) if self.is_on else [], buffers.copied_in(encoded)
+        taken = {id(buffer) for earlier in self._buffers for buffer in earlier}
+        self._buffers.append([buffer for buffer in copied if id(buffer) not in taken])
+        watched = (self._buffers[-1], copied) if copied else None
         if self._context_id is not None:
             numbers = core.new_numbers(len(inputs))
             self._sent.append((func, args, kwargs))
@@ -55,7 +61,7 @@ class Tracker:
             how = self._context_id, self._rank, numbers
         elif self.is_on and not is_own:
             how = _for_torch().stand_ins_for(inputs)
-        return func, args, kwargs, is_own, self.is_on, self._autocast, inputs, how
+        return func, args, kwargs, is_own, self.is_on, self._autocast, inputs, how, watched
 
     def expect(self, future: Any) -> None:
         """Say that `connect` will come later, but before `future` ends."""
@@ -66,7 +72,9 @@ class Tracker:
         self, replies: list[Any], ranks: list[int], describe: waiting.Describe, timeout: float
     ) -> list[Any]:
         """The results in `replies`, joined to the caller's graph."""
-        results, links = zip(*replies, strict=True)
+        results, links, changes = zip(*replies, strict=True)
+        for own, changed in zip(self._buffers, changes, strict=True):
+            buffers.apply(own, changed or {})
         if self._outer is not None:
             for index, (tie, stranger) in enumerate(links):
                 is_remote = stranger is not None and ranks[index] != self._rank
@@ -74,7 +82,10 @@ class Tracker:
                 autograd.note_part(self._outer, tie, refusal)
         elif self._context_id is not None and any(links):
             context = graphs.join(self._rpc, self._context_id)
-            entries, policy = _encoded(self._rpc, self._sent).entries, choice.settings.for_arguments
+            entries, policy = (
+                _set_aside(self._rpc, self._sent).entries,
+                choice.settings.for_arguments,
+            )
             context.note_shared(e.source for e in entries if is_same_memory(e, policy))
             graphs.connect(context, links, self._inputs, ranks, describe, timeout)
         self._sent, self._inputs = [], {}
@@ -90,8 +101,9 @@ def run_part(
     autocast: torch.dtype | None,
     inputs: Tensors,
     how: Any,
-) -> tuple[Any, Any]:
-    """A worker's side of one part. Returns the result, and what links it to the caller's graph.
+    watched: tuple[Tensors, Tensors] | None,
+) -> tuple[Any, Any, Any]:
+    """A worker's side of one part. Returns the result, its link to the caller's graph, and buffers.
 
     `how` has the call's own context, or the stand-ins for torch's, or else is None.
     """
@@ -99,6 +111,7 @@ def run_part(
         func = functions.find(func)
     if type(how) is list:
         _for_torch().follow(inputs, how)
+    before = watched and buffers.before_part(*watched)
     if autocast or grad_is_on != torch.is_grad_enabled():
         casting = torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext()
         with torch.set_grad_enabled(grad_is_on), casting:
@@ -112,15 +125,16 @@ def run_part(
             "The function called backward(), and the gradients would stay in this worker. "
             "Return the loss and call backward() on that, or end with zero_grad()."
         )
+    changed = watched and buffers.changes(watched[0], before or ())
     if not grad_is_on or (type(how) is tuple and is_plainly_constant(result)):
-        return result, None
-    return result, _link(result, is_own, inputs, how)
+        return result, None, changed
+    return result, _link(result, is_own, inputs, how), changed
 
 
 def _link(result: Any, is_own: bool, inputs: Tensors, how: Any) -> Any:
     # A Parameter that was made here is a new leaf for the caller, as after a local call.
     rpc, given = backend.of_caller(is_own), set(map(id, inputs))
-    found = _needing_grad(rpc, result)
+    found = _needing_grad(_encoded(rpc, result))
     outputs = [x for x in found if id(x) in given or not isinstance(x, Parameter)]
     if type(how) is tuple:
         context_id, caller, numbers = how
@@ -137,10 +151,7 @@ def _for_torch() -> Any:
     return importlib.import_module("memmap_rpc._torch_rpc.gradients")
 
 
-def _needing_grad(rpc: Backend, value: Any) -> list[torch.Tensor]:
-    if is_plainly_constant(value):
-        return []
-    encoded = _encoded(rpc, value)
+def _needing_grad(encoded: Encoded) -> list[torch.Tensor]:
     for module in (ref for ref in encoded.refs if isinstance(ref, torch.nn.Module)):
         if any(parameter.requires_grad for parameter in module.parameters()):
             raise MemmapRpcError(
@@ -151,6 +162,10 @@ def _needing_grad(rpc: Backend, value: Any) -> list[torch.Tensor]:
 
 
 def _encoded(rpc: Backend, value: Any) -> Encoded:
-    """With the ScriptModules set aside among the refs."""
+    return _NOTHING if is_plainly_constant(value) else _set_aside(rpc, value)
+
+
+def _set_aside(rpc: Backend, value: Any) -> Encoded:
+    """With the ScriptModules among the refs."""
     ref_types = rpc.DIALECT.ref_types | {private.ScriptModule}
     return encode(value, rpc.DIALECT._replace(ref_types=ref_types))

@@ -11,22 +11,28 @@ from tensordict import is_tensor_collection
 from memmap_rpc._codec import ByValue
 
 cdef object Tensor = torch.Tensor
+cdef int MAX_DEPTH = 200
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
 
 
-cpdef map_tensors(value, func, bint is_copy=False):
+cpdef map_tensors(value, func, bint is_copy=False, int depth=0):
     """`value` with `func(it, is_copy)` for each tensor and TensorDict that is not broadcast."""
     kind = type(value)
     if kind in ATOMS:
         return value
+    if (depth := depth + 1) > MAX_DEPTH:
+        raise ValueError(
+            f"Cannot split arguments that contain themselves, or are nested over {MAX_DEPTH} deep. "
+            "To send such a one whole to every part, pass parallel.broadcast(value)."
+        )
     if isinstance(value, tuple):
-        items = [map_tensors(item, func, is_copy) for item in value]
+        items = [map_tensors(item, func, is_copy, depth) for item in value]
         for new, old in zip(items, value):
             if new is not old:
                 return tuple(items) if kind is tuple else getattr(value, "_make", kind)(items)
         return value
     if kind is ByValue:
-        return ByValue(map_tensors(value.value, func, True))
+        return ByValue(map_tensors(value.value, func, True, depth))
     if kind is not dict and kind is not list:
         if isinstance(value, Tensor) or not isinstance(value, type) and is_tensor_collection(value):
             return func(value, is_copy)
@@ -34,7 +40,7 @@ cpdef map_tensors(value, func, bint is_copy=False):
             return value
     changes = {}
     for key, old in value.items() if isinstance(value, (dict, Mapping)) else enumerate(value):
-        if (new := map_tensors(old, func, is_copy)) is not old:
+        if (new := map_tensors(old, func, is_copy, depth)) is not old:
             changes[key] = new
     return _with_changes(value, changes) if changes else value
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memmap_rpc._runtime import wait_briefly
+from memmap_rpc._runtime import text_of, wait_briefly
 from memmap_rpc.errors import MemmapRpcError
 
 Describe = Callable[[int], str]  # Says which call failed, given its position.
@@ -59,4 +59,5 @@ def results_of(calls: Sequence[Any], describe: Describe) -> list[Any]:
 def explained(error: Exception, context: str) -> Exception:
     """An error of the type that RPC gives `error`, which also says where it happened."""
     kind = next((k for k in (ValueError, TypeError) if isinstance(error, k)), RuntimeError)
-    return (type(error) if isinstance(error, MemmapRpcError) else kind)(f"{context}: {error}")
+    kind = type(error) if isinstance(error, MemmapRpcError) else kind
+    return kind(f"{context}: {text_of(error)}")

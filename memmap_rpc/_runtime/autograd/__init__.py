@@ -8,6 +8,7 @@ and in the receiver's it starts from a node that knows the sender and that numbe
 from memmap_rpc._runtime.autograd.contexts import (
     Context,
     Worker,
+    aliases_in,
     current,
     find,
     needing_grad,
@@ -19,6 +20,7 @@ from memmap_rpc._runtime.autograd.passes import backward
 __all__ = [
     "Context",
     "Worker",
+    "aliases_in",
     "backward",
     "current",
     "find",

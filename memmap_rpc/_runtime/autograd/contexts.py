@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from memmap_rpc._codec import Encoded
-from memmap_rpc._runtime.autograd import graph
+from memmap_rpc._codec import Encoded, overlapping
+from memmap_rpc._runtime.autograd import graph, guards
 from memmap_rpc.errors import MemmapRpcError
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Context:
         self.holds: dict[Any, Any] = {}  # For each callee, what keeps its part of this alive.
         self._shared: dict[int, tuple[torch.Tensor, int]] = {}  # With its version, by storage.
         self._differentiated: set[int] = set()
+        self._aliases: list[tuple[torch.Tensor, int]] = []  # With their versions.
+        guards.install(find)
 
     @classmethod
     def join(cls, context_id: int, worker: Worker) -> tuple[Context, bool]:
@@ -62,6 +64,7 @@ class Context:
         _contexts.pop(self.id, None)
         for each in (self.gradients, self.gates, self.origins, self.holds, self._shared):
             each.clear()
+        self._aliases.clear()
 
     def send(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """Number the tensors of a message, and give each a gate for its gradient."""
@@ -74,6 +77,7 @@ class Context:
         sender: Hashable,
         numbers: Sequence[int],
         tensors: Sequence[torch.Tensor],
+        aliases: Sequence[torch.Tensor] = (),
         *,
         as_leaves: bool = False,
     ) -> None:
@@ -83,10 +87,11 @@ class Context:
             if as_leaves or isinstance(tensor, torch.nn.Parameter):
                 self.origins[tensor] = sender, number
             elif torch.is_grad_enabled():
-                graph.add_arrival(self.id, (sender, number), tensor)
+                graph.add_arrival(self.id, (sender, number), len(self.gates), tensor)
             else:
-                with torch.enable_grad():
-                    graph.add_arrival(self.id, (sender, number), tensor)
+                with torch.inference_mode(False), torch.enable_grad():
+                    graph.add_arrival(self.id, (sender, number), len(self.gates), tensor)
+        self._aliases += [(tensor, tensor._version) for tensor in aliases]
 
     def note_shared(self, tensors: Iterable[torch.Tensor]) -> None:
         """Another worker's graph may read these where they lie, and cannot see them change."""
@@ -98,7 +103,7 @@ class Context:
                 self._shared[key] = tensor, tensor._version
                 self._differentiated.discard(key)
 
-    def check_shared(self, retain: bool) -> None:
+    def check_unchanged(self, retain: bool) -> None:
         """Call this before a pass. After one that frees its graph, a buffer may be filled anew."""
         for tensor, version in list(self._shared.values()):
             if tensor._version != version:
@@ -106,11 +111,19 @@ class Context:
                     f"A shared argument of shape {tuple(tensor.shape)} was changed in place after "
                     "the call, and backward() may need its old values. Send a clone of it."
                 )
+        for tensor, version in list(self._aliases):
+            if tensor._version != version:
+                raise MemmapRpcError(
+                    f"A tensor of shape {tuple(tensor.shape)} arrived with another view of its "
+                    "elements, and was then changed in place. Autograd cannot tell that the other "
+                    "has changed too. Send one of them and make the view there, or change a clone."
+                )
         if not retain:
             self._differentiated.update(self._shared)
 
     def add_gradients(self, found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Like torch, this keeps a gradient itself if nothing else has it, and else a copy."""
+        found = [(leaf, each.clone() if each._is_zerotensor() else each) for leaf, each in found]
         buffers = [_buffer_of(gradient) for _, gradient in found]
         repeated = set() if len({*buffers}) == len(buffers) else _repeated(buffers)
         with _lock:
@@ -151,3 +164,15 @@ def needing_grad(encoded: Encoded) -> list[torch.Tensor]:
             "tensor or Parameter without by_value, detach it, or call under torch.no_grad()."
         )
     return [*(entry.source for entry in entries), *encoded.others]
+
+
+def aliases_in(encoded: Encoded) -> list[torch.Tensor]:
+    """Those that overlap another, if one requires grad. They arrive as unrelated to autograd."""
+    entries = [e for e in encoded.entries if e.scope is None and e.tensor.layout is torch.strided]
+    groups = overlapping([entry.tensor for entry in entries]) if len(entries) > 1 else ()
+    return [
+        entries[index].source
+        for group in groups
+        if len(group) > 1 and any(entries[index].needs_grad for index in group)
+        for index in group
+    ]

@@ -18,7 +18,7 @@ Edge = tuple[Hashable, int]  # The sender, and the number that it gave the tenso
 Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
 
 # Makes a node that has no input require grad. It never gets one.
-_ANCHOR = torch.empty(0, requires_grad=True)
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class _Running(threading.local):
@@ -32,28 +32,29 @@ class Gate(Function):
     """Its backward waits for the gradient of a tensor that was sent."""
 
     @staticmethod
-    def forward(ctx: Any, number: int, _: torch.Tensor) -> torch.Tensor:
-        ctx.number = number
-        return torch.empty(())
+    def forward(ctx: Any, number: int, sent: torch.Tensor) -> torch.Tensor:
+        ctx.number, ctx.device = number, sent.device
+        return _ANCHOR.new_empty(())
 
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
-        return None, _current_pass().await_gradient(ctx.number)
+        gradient = _current_pass().await_gradient(ctx.number)
+        return None, None if gradient is None else gradient.to(ctx.device)
 
 
 class Arrival(Function):
     """Its backward passes on the gradient of a tensor that was received."""
 
     @staticmethod
-    def forward(ctx: Any, context_id: int, edge: Edge, held: list[torch.Tensor], _: Any) -> Any:
-        ctx.context_id, ctx.edge = context_id, edge
+    def forward(ctx: Any, facts: tuple[int, Edge, int], held: list[torch.Tensor], _: Any) -> Any:
+        ctx.context_id, ctx.edge, ctx.earlier_sends = facts
         ctx.set_materialize_grads(False)
         return held[0]  # Having come inside a list, it joins the graph in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         _current_pass().give(ctx.edge, gradient)
-        return None, None, None, None
+        return None, None, None
 
 
 # Function.apply itself spends 3 us on functorch.
@@ -68,8 +69,13 @@ def add_gate(number: int, tensor: torch.Tensor) -> torch.Tensor:
     return token  # type: ignore[no-any-return]
 
 
-def add_arrival(context_id: int, edge: Edge, tensor: torch.Tensor) -> None:
-    _new_arrival(context_id, edge, [tensor.requires_grad_(False)], _ANCHOR)
+def add_arrival(context_id: int, edge: Edge, earlier_sends: int, tensor: torch.Tensor) -> None:
+    _new_arrival((context_id, edge, earlier_sends), [tensor.requires_grad_(False)], _ANCHOR)
+
+
+def sent_through(gate: torch.Tensor) -> Any:
+    """The node of the tensor that a gate was made for."""
+    return gate.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
 def _current_pass() -> Pass:

@@ -21,14 +21,14 @@ import contextlib
 import functools
 import queue
 import secrets
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from memmap_rpc._runtime import failures
-from memmap_rpc._runtime.autograd import contexts, graph
+from memmap_rpc._runtime.autograd import contexts, graph, guards, leaves
 from memmap_rpc._runtime.autograd.contexts import Context
 from memmap_rpc._runtime.autograd.graph import Edge
 from memmap_rpc._util import private
@@ -38,7 +38,7 @@ Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sen
 
 _ABOVE_GATES = 1 << 60  # The engine runs the node with the highest sequence number first.
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
-_ONE = torch.ones(())
+_ONE = torch.ones((), device="cpu")
 
 
 class _Aborted(Exception):
@@ -131,7 +131,7 @@ class Pass:
     """One worker's part in a pass. Other threads only add to `arrived` and `events`."""
 
     def __init__(self, context: Context, pass_id: int, retain: bool, timeout: float) -> None:
-        context.check_shared(retain)
+        context.check_unchanged(retain)
         # Not the context itself, which must not be kept alive by a pass whose starter has died.
         self._context_id, self._worker = context.id, context.worker
         self.id, self._retain, self._timeout = pass_id, retain, timeout
@@ -147,6 +147,7 @@ class Pass:
         self._seen: set[Any] = set()
         self._leaves: dict[Any, torch.Tensor] = {}  # By node.
         self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.hidden_leaves: list[Any] = []  # Weakly: see `guards`.
         self.unsent: dict[Hashable, Gradients] = {}
         self._calls: list[Any] = []
         self._watched = 0  # How many further calls report to `events`.
@@ -158,7 +159,7 @@ class Pass:
         """Note that the gradients of these sends will come. Returns the edges that they lead to."""
         gates = [self._all_gates[number] for number in numbers if number in self._all_gates]
         self._gates += gates
-        return self.explore([gate.grad_fn.next_functions[0][0] for gate in gates])  # type: ignore[union-attr]
+        return self.explore(list(map(graph.sent_through, gates)))
 
     def explore(self, nodes: Sequence[Any]) -> list[Edge]:
         edges = []
@@ -200,26 +201,35 @@ class Pass:
 
     def _run_engine(self, roots: Sequence[torch.Tensor]) -> None:
         context: Any = contexts.find(self._context_id)
-        hooks = [
-            node.register_prehook(functools.partial(self._take, leaf))
-            for node, leaf in self._leaves.items()
-            if leaf not in context.replicated
-        ]
+        hooks, accumulating = [], contextlib.ExitStack()
+        for node, leaf in self._leaves.items():
+            if leaf in context.replicated:
+                continue
+            if leaves.has_post_hooks(node, leaf):
+                begin = functools.partial(self._accumulate, context.gradients, leaf, accumulating)
+                end = functools.partial(self._end_accumulating, accumulating)
+                hooks += node.register_prehook(begin), node.register_hook(end)
+            else:
+                hooks.append(node.register_prehook(functools.partial(self._take, leaf)))
         seeds = (*map(torch.ones_like, roots), *[_ONE] * len(self._gates))
         outer, graph.running.backward = graph.running.backward, self
         try:
-            with torch.autograd.set_multithreading_enabled(False), _as_grads(context):
+            for_ddp = leaves.as_grads(context.gradients, context.replicated)
+            with torch.autograd.set_multithreading_enabled(False), for_ddp, accumulating:
                 private.run_backward(
                     (*roots, *self._gates), seeds, self._retain, False, (), True, True
                 )
         except (_Aborted, MemmapRpcError):
             raise
         except Exception as error:
-            raise RuntimeError(f"Error on Node {self._worker.rank}: {error}") from error
+            text = f"Error on Node {self._worker.rank}: {failures.text_of(error)}"
+            raise RuntimeError(text) from error
         finally:
             graph.running.backward = outer
             for hook in hooks:
                 hook.remove()
+        if any(leaf() is not None for leaf in self.hidden_leaves):
+            raise MemmapRpcError(guards.NESTED_BACKWARD)
         if context.keeps_gradients:
             context.add_gradients(self._found)
         for leaf in context.replicated.intersection(self._origins, self._leaves.values()):
@@ -235,7 +245,20 @@ class Pass:
             self.give(self._origins[leaf], gradients[0])
         return (None,)
 
+    def _accumulate(self, kept: Any, leaf: torch.Tensor, until: Any, gradients: Any) -> None:
+        """In place of `_take`, for a leaf whose hooks must see the gradient arrive."""
+        if graph.running.backward is self:
+            if leaf in self._origins:
+                self.give(self._origins[leaf], gradients[0])
+            leaves.begin_accumulating(kept, leaf, until)
+
+    def _end_accumulating(self, accumulating: contextlib.ExitStack, *_: Any) -> None:
+        if graph.running.backward is self:
+            accumulating.close()
+
     def give(self, edge: Edge, gradient: torch.Tensor | None) -> None:
+        """A gradient travels on the CPU. Its gate knows the device, whatever the device maps."""
+        gradient = None if gradient is None else gradient.cpu()
         sender, number = edge
         if sender == self._worker.label:
             self.arrived[number] = None if gradient is None else gradient.clone()
@@ -275,18 +298,3 @@ class Pass:
         if event is not None:
             self._watched -= 1
             event.wait()
-
-
-@contextlib.contextmanager
-def _as_grads(context: Context) -> Iterator[None]:
-    """DDP averages the `.grad` of its parameters, so for now that is the context's gradient."""
-    own = {leaf: leaf.grad for leaf in context.replicated}
-    for leaf in own:
-        leaf.grad = context.gradients.pop(leaf, None)
-    try:
-        yield
-    finally:
-        for leaf, gradient in own.items():
-            if leaf.grad is not None:
-                context.gradients[leaf] = leaf.grad
-            leaf.grad = gradient

@@ -1,0 +1,35 @@
+"""The server that workers are forked from. It imports torch once: 0.1 s for each, instead of 5.
+
+It is not the one of `multiprocessing`, which may have imported the program's main module. Workers
+would then share whatever that makes as it is imported, such as tensors and random state.
+"""
+
+from __future__ import annotations
+
+import types
+from multiprocessing import context, forkserver, popen_forkserver
+from typing import Any
+
+_server: Any = forkserver.ForkServer()
+_with_our_server = types.SimpleNamespace(
+    **{**vars(forkserver), "connect_to_new_process": _server.connect_to_new_process}
+)
+
+
+def start_server(module: str) -> None:
+    """It imports `module`, and those that the program has asked of the standard server."""
+    asked = vars(forkserver)["_forkserver"]._preload_modules
+    _server.set_forkserver_preload([name for name in (*asked, module) if name != "__main__"])
+    _server.ensure_running()
+
+
+class _Popen(popen_forkserver.Popen):
+    # The standard method, which finds its server by a global name.
+    _launch = types.FunctionType(
+        vars(popen_forkserver.Popen)["_launch"].__code__,
+        {**vars(popen_forkserver), "forkserver": _with_our_server},
+    )
+
+
+class Process(context.ForkServerProcess):
+    _Popen = staticmethod(_Popen)
