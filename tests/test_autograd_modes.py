@@ -103,6 +103,13 @@ class Recomputed(torch.autograd.Function):
         return None, x.grad
 
 
+def refused(message, compute_loss):
+    with rpc.autograd.context() as context_id:
+        loss = compute_loss()
+        with pytest.raises(RuntimeError, match=message):
+            rpc.autograd.backward(context_id, [loss])
+
+
 def recomputed(func, x):
     return Recomputed.apply(func, x)
 
@@ -115,11 +122,7 @@ def times_a_plain_weight(x):
 def test_function_that_calls_backward_itself_raises_if_it_has_weights():
     x = torch.ones((), requires_grad=True)
     for func in (value_of, times_a_plain_weight):
-        with (
-            rpc.autograd.context() as context_id,
-            pytest.raises(RuntimeError, match="own backward"),
-        ):
-            rpc.autograd.backward(context_id, [via_sync(1, recomputed, func, x)])
+        refused("in its own backward", lambda func=func: via_sync(1, recomputed, func, x))
     with rpc.autograd.context() as context_id:
         rpc.autograd.backward(context_id, [via_sync(1, recomputed, triple, x)])
         assert rpc.autograd.get_gradients(context_id)[x] == 3
@@ -138,14 +141,8 @@ def with_view(x):
 def test_in_place_op_on_one_of_two_overlapping_views_raises():
     x = torch.ones(2, requires_grad=True)
     for view in (lambda y: y[:1], torch.Tensor.detach):
-        with (
-            rpc.autograd.context() as context_id,
-            pytest.raises(RuntimeError, match="another view"),
-        ):
-            y = x * 1
-            rpc.autograd.backward(context_id, [via_sync(1, double_second, y, view(y))])
-    with rpc.autograd.context() as context_id, pytest.raises(RuntimeError, match="another view"):
-        rpc.autograd.backward(context_id, [double_second(*via_sync(1, with_view, x))])
+        refused("another view", lambda view=view: via_sync(1, double_second, y := x * 1, view(y)))
+    refused("another view", lambda: double_second(*via_sync(1, with_view, x)))
     with rpc.autograd.context() as context_id:
         y = x * 1
         rpc.autograd.backward(context_id, [via_sync(1, double_second, y[1:], y[:1])])

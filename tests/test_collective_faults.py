@@ -18,7 +18,7 @@ from torch import nn
 import memmap_rpc
 from memmap_rpc import _memory as memory
 from memmap_rpc._memory import libc
-from memmap_rpc.collectives import backend, flat
+from memmap_rpc.collectives import backend, flat, mixed
 from memmap_rpc.errors import BrokenError, ClosedError, MismatchError, PeerError, UnsupportedError
 
 
@@ -245,7 +245,7 @@ def test_store_serves_again_after_other_groups_and_failed_attempts(rank, tmp_pat
             datetime.timedelta(seconds=seconds),
         )
         options = {"group_rank": rank, "group_size": size, "global_ranks_in_group": []}
-        return backend.create(types.SimpleNamespace(store=store, timeout=limit, **options))
+        return mixed.create(types.SimpleNamespace(store=store, timeout=limit, **options), {})
 
     if rank < 2:
         join(2).shutdown()

@@ -1,5 +1,6 @@
 """Connections by themselves: the ring, the descriptors, and what must be refused."""
 
+import gc
 import os
 import random
 import secrets
@@ -43,6 +44,27 @@ def send(connection, value, seconds=DEADLINE):
 
 def receive(connection):
     return connection.receive(deadlines.after(DEADLINE)).load()
+
+
+def test_no_destructor_runs_while_descriptors_are_taken_but_not_listed(ends):
+    """It could let another thread read the record that names them."""
+    sender, receiver = ends
+    shared, interruptions = [torch.zeros(1).share_memory_() for _ in range(50)], []
+    send(sender, shared)
+    thresholds = gc.get_threshold()
+
+    def read_too(phase, _):
+        if phase == "start" and not interruptions and (delivery := receiver.poll()):
+            interruptions.append(delivery)
+
+    gc.callbacks.append(read_too)
+    try:
+        gc.set_threshold(1)
+        delivery = receiver.poll()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(read_too)
+    assert len((delivery or interruptions[0]).load()) == 50
 
 
 def test_messages_arrive_whole_and_in_order_however_the_ring_wraps(ends):

@@ -84,9 +84,7 @@ def made_on_device():
     return torch.ones(2).to(DEVICE)
 
 
-@on_devices(
-    "third", "fourth", device_maps={"worker1": {f"{KIND}:0": f"{KIND}:1", f"{KIND}:1": f"{KIND}:0"}}
-)
+@on_devices("third", "fourth", device_maps={"worker1": {0: 1, 1: 0}})
 def test_map_applies_to_requests_and_backwards_to_replies():
     for call in CALLS:
         assert call(1, where, made_on_device()) == where(call(1, made_on_device)) == 1
@@ -101,7 +99,8 @@ def squared_there(x):
 def test_map_can_move_cpu_tensors_and_their_gradients_come_back_to_the_cpu():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     with rpc.autograd.context() as context_id:
-        assert (y := via_sync(1, squared_there, x)).is_cpu
+        y = via_sync(1, squared_there, x)
+        assert y.is_cpu
         rpc.autograd.backward(context_id, [y.sum()])
         assert rpc.autograd.get_gradients(context_id)[x].tolist() == [2, 4]
     for call in CALLS:
@@ -122,10 +121,8 @@ def test_gradients_reach_tensors_and_parameters_on_their_own_devices():
 
 @on_devices()
 def test_remote_module_returns_to_the_cpu_without_a_map():
-    assert rpc.RemoteModule(f"worker1/{DEVICE}", nn.ReLU)(torch.tensor([-1.0, 1])).tolist() == [
-        0,
-        1,
-    ]
+    result = rpc.RemoteModule(f"worker1/{DEVICE}", nn.ReLU)(torch.tensor([-1.0, 1]))
+    assert result.is_cpu and result.tolist() == [0, 1]
 
 
 @on_devices(device_maps={"worker1": {DEVICE: DEVICE}})

@@ -393,7 +393,8 @@ def call_with_few_descriptors():
 
 
 def test_shortage_of_descriptors_fails_only_its_calls(cluster):
-    cluster.group()[0].do(call_with_few_descriptors)
+    first, *_others = cluster.group()
+    first.do(call_with_few_descriptors)
 
 
 def fork_and_die():
@@ -417,10 +418,8 @@ def in_network(network, func, *args):
 
 
 def test_killed_worker_is_noticed_at_once_though_its_child_lives(cluster):
-    puppets = [cluster.puppet(0), cluster.puppet(1)]
-    puppets.append(
-        far := Puppet(cluster._start, in_network, cluster.hosts[1], MEMMAP_RPC_KEY="secret")
-    )
+    far = Puppet(cluster._start, in_network, cluster.hosts[1], MEMMAP_RPC_KEY="secret")
+    puppets = [cluster.puppet(0), cluster.puppet(1), far]
     for puppet in [each.begin(join, URL, rank) for rank, each in enumerate(puppets)]:
         puppet.result()
     try:

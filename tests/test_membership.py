@@ -178,7 +178,7 @@ def test_joiner_that_does_not_fit_is_told_why_and_harms_nobody(start, url):
     ):
         with pytest.raises(error, match=text):
             joiner.do(join, url, *args)
-    with pytest.raises(MismatchError, match="another MEMMAP_RPC_KEY"):
+    with pytest.raises(MismatchError, match="another key.*same MEMMAP_RPC_KEY"):
         Puppet(start, MEMMAP_RPC_KEY="wrong").do(join, url, 2)
     joiner.do(join, url, 2)
     assert joiner.do(pids)[:2] == [puppet.process.pid for puppet in puppets[:2]]
@@ -189,7 +189,7 @@ def test_new_group_with_two_keys_fails_in_every_worker(start, url):
         Puppet(start, MEMMAP_RPC_KEY=key).begin(join, url, r, 2) for r, key in enumerate("ab")
     ]
     for puppet in puppets:
-        with pytest.raises(MismatchError, match="another MEMMAP_RPC_KEY"):
+        with pytest.raises(MismatchError, match="another key.*same MEMMAP_RPC_KEY"):
             puppet.result()
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def misbehave(rank, how):
     elif how == "exit":
         os._exit(0)
     elif how == "unpicklable":
-        return lambda: None
+        return threading.Lock()
     return None
 
 
@@ -89,7 +90,7 @@ def misbehave(rank, how):
         ("raise", PeerError, "(?s)worker1 failed.*in misbehave.*KeyError: 'as planned'"),
         ("die", PeerError, "worker1 was killed by SIGKILL"),
         ("exit", PeerError, "worker1 exited too early"),
-        ("unpicklable", PeerError, "(?s)worker1 failed.*local object"),
+        ("unpicklable", PeerError, "(?s)worker1 failed.*cannot pickle"),
         ("hang", TimeoutError, "worker0.* did not finish within 2 s"),
     ],
 )
@@ -112,7 +113,7 @@ def test_first_failure_ends_every_worker(how, error, text, capfd):
         ({"threads": True}, TypeError, "threads"),
         ({"world_size": True}, TypeError, "world_size"),
         ({"timeout": 0}, ValueError, "timeout"),
-        ({"fn": lambda rank: None}, Exception, "(?i)pickle"),
+        ({"args": [threading.Lock()]}, Exception, "(?i)pickle"),
     ],
 )
 def test_spawn_names_a_bad_argument(arguments, error, text):

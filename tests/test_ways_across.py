@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import threading
+import warnings
 
 import pytest
 import torch
@@ -348,6 +349,8 @@ def test_shared_script_module_is_refused_rather_than_copied():
     module = script(share(torch.nn.Linear(2, 2)))
     with pytest.raises(memmap_rpc.errors.SharingError, match="ScriptModule whose weight is shared"):
         via_sync(1, first_weight, module)
+    for rank in (0, 1):  # Some releases of torch say this as they save or load one.
+        via_sync(rank, warnings.filterwarnings, "ignore", "`torch.jit.(save|load)` is deprecated")
     for sent in (by_value(module), script(torch.nn.Linear(2, 2))):
         assert abs(via_sync(1, first_weight, sent)) < 1
 

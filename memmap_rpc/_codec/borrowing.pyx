@@ -65,12 +65,12 @@ cdef class Borrowed:
         cdef bint is_written = any([tensor._version != then for tensor, then in self.tensors])
         cdef bint has_moved = self.storage.data_ptr() != self.address
         cdef tuple change = None
-        self.place.role = PRIVATE
         if has_moved:
             is_written = is_written or self.differs_where_it_is_now()
         elif self.way == BY_VALUE:
             change = self.changes()
         self.tensors = self.storage = None
+        self.place.role = PRIVATE
         end_loan(self.on_loan)
         if self.region is not None:
             record = self.region.record()

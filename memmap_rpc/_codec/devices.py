@@ -38,9 +38,7 @@ def count() -> int:
 
 def named(device: Any) -> torch.device:
     """A bare number is the index of an accelerator."""
-    device = (
-        torch.device(_kind() or "cuda", device) if type(device) is int else torch.device(device)
-    )
+    device = torch.device(f"{_kind() or 'cuda'}:{device}" if type(device) is int else device)
     return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
 
 
@@ -55,7 +53,8 @@ def to_host(
     entries: Sequence[Entry], mapped: Sequence[bool], device_map: DeviceMap
 ) -> tuple[list[Entry], dict[int, Place]]:
     """Entries that are all on the CPU, and where those that are `mapped` or were not must land."""
-    staged, places, scope = list(entries), {}, object()
+    staged, scope = list(entries), object()
+    places: dict[int, Place] = {}
     for index, entry in enumerate(entries):
         source = entry.tensor.device
         if mapped[index] and source in device_map:
@@ -119,8 +118,8 @@ def _same_device(source: torch.device, uuid: str) -> torch.device:
         if _uuid_of(device := torch.device(source.type, index)) == uuid:
             return device
     raise SharingError(
-        f"Cannot receive a tensor that was on the sender's {source}: this worker does not have that "
-        "device. Give the caller a device map for its callee, or send tensor.cpu()."
+        f"Cannot receive a tensor that was on the sender's {source}: this worker does not have "
+        "that device. Give the caller a device map for its callee, or send tensor.cpu()."
     )
 
 

@@ -9,7 +9,8 @@ The way changes only the speed. A move costs about as much as one mirror of the 
 a callee that keeps a direct loan pays for about eight. So each storage has a `credit`, in bytes. It
 earns it by mirrors that were not kept, and it is moved once the credit covers its size.
 
-The GIL is the only lock here: only the first copy into a mirror lets go of it.
+The GIL is the only lock here: only the first copy into a mirror lets go of it. The collector is
+off while a loan ends or is written back, since a destructor could let another thread in.
 """
 
 cimport cython
@@ -21,7 +22,7 @@ from memmap_rpc.errors import OutOfMemoryError
 
 from memmap_rpc._memory cimport pages
 from memmap_rpc._memory.arena cimport JOINED, PARTED
-from memmap_rpc._memory.libc cimport epoch
+from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable, epoch
 from memmap_rpc._memory.moves cimport move, obstacle, use
 from memmap_rpc._memory.pages cimport CHUNK
 from memmap_rpc._memory.pool cimport Pool
@@ -182,11 +183,15 @@ cdef class Loans:
 
     cdef void close(self, bint is_answered) noexcept:
         cdef Loan loan
+        cdef bint was_collecting = PyGC_Disable()
         each, self.each = self.each, []
-        for loan in each:
-            if loans_epoch == epoch and in_flight is not None and in_flight.get(loan.id) is loan:
-                if <size_t><void*>self in loan.holders:
+        try:
+            for loan in each if loans_epoch == epoch and in_flight is not None else ():
+                if in_flight.get(loan.id) is loan and <size_t><void*>self in loan.holders:
                     loan.end(<size_t><void*>self, is_answered)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
 
 
 cdef bint _lends_directly(Place place) noexcept:
@@ -201,11 +206,16 @@ def write_back(list changes):
     Each change has a loan's id and a range of its bytes. One by value also has those bytes, and the
     digests that their chunks had on arrival.
     """
-    for loan_id, start, stop, data, digests in changes:
-        if (loan := in_flight.get(loan_id)) is not None:  # Or else the call has been given up.
-            if (problem := _write_back(loan, start, stop, data, digests)) is not None:
-                shape = tuple(next(iter((<Loan>loan).holders.values()))[0].shape)
-                return f"Cannot write back a lent tensor of shape {shape}: {problem}"
+    cdef bint was_collecting = PyGC_Disable()
+    try:
+        for loan_id, start, stop, data, digests in changes:
+            if (loan := in_flight.get(loan_id)) is not None:  # Or else the call has been given up.
+                if (problem := _write_back(loan, start, stop, data, digests)) is not None:
+                    shape = tuple(next(iter((<Loan>loan).holders.values()))[0].shape)
+                    return f"Cannot write back a lent tensor of shape {shape}: {problem}"
+    finally:
+        if was_collecting:
+            PyGC_Enable()
     return None
 
 

@@ -7,9 +7,8 @@ differs from those is written, unless the target's differs too. All this holds t
 merges interleave.
 """
 
-import torch
-
 cimport cython
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from libc.stdint cimport uint32_t
 from libc.string cimport memcmp, memcpy
 
@@ -62,8 +61,8 @@ cdef class Merger:
 
     cdef save_original(self):
         if self.original is None:
-            original = torch.UntypedStorage(self.nbytes, device="cpu")
-            self.original, self.saved = original, <char*><size_t>original.data_ptr()
+            self.original = PyByteArray_FromStringAndSize(NULL, self.nbytes)
+            self.saved = <char*><bytearray>self.original
             threads = pages.threads_for(self.nbytes)
             pages.copy_in(threads, self.saved, self.target, self.nbytes, NULL)
 

@@ -8,7 +8,7 @@ import functools
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -50,10 +50,11 @@ def read_job(variables: Mapping[str, str]) -> Job:
 @contextlib.contextmanager
 def store_of(job: Job, timeout: float) -> Iterator[dist.Store]:
     """Each step has a store of its own. The one at the job's port only says where that is."""
-    limit, url = datetime.timedelta(seconds=timeout), urllib.parse.urlparse(job.url)
+    limit = datetime.timedelta(seconds=timeout)
     if job.step is None:
         yield next(dist.rendezvous(job.url, job.rank, job.world_size, timeout=limit))[0]
         return
+    url: Any = urllib.parse.urlparse(job.url)
     at = functools.partial(dist.TCPStore, url.hostname, timeout=limit, wait_for_workers=False)
     key = f"memmap_rpc/step/{job.step}"
     if job.rank:

@@ -20,5 +20,6 @@ cdef class Connection(Channel):
     cdef map_rings(self, int fd, bint is_opener)
     cdef bint try_send(self, Message message) except -1
     cdef bint write(self, Message message) except -1
+    cdef take_packets(self)
     cdef on_hello(self, bytes packet, list descriptors)
     cdef Delivery read(self, list evicted)

@@ -228,6 +228,15 @@ cdef class Connection(Channel):
         return delivery
 
     cdef pump(self):
+        # Another thread must not read a record whose descriptors this one has taken but not listed.
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            self.take_packets()
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+
+    cdef take_packets(self):
         cdef char packet[4096]
         cdef int fds[MAX_FDS]
         cdef int count

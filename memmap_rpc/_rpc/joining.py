@@ -28,6 +28,7 @@ from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, MemmapRpcError, MismatchError, PeerError
 
 _LATEST = "latest"
+_OTHER_KEY = f"has another key than this worker. {net.KEY_CURE}"
 
 
 class Joiner:
@@ -105,13 +106,13 @@ class Joiner:
                     f"The worker name {each} is not unique: ranks {first} and {rank} have it."
                 )
         yield from map(ValueError, device_problems({card[0]: card[2] for card in cards}, True))
-        if len({card[1] for card in cards}) > 1:
-            signs = [f"{name}/sign/{rank}" for rank in range(len(cards))]
-            self._store.set(signs[self._info.id], own := network.signature(f"join {name}"))
-            self._await(lambda: self._store.check(signs))
-            for each, sign in zip(names, self._store.multi_get(signs), strict=True):
-                if sign.decode() != own:
-                    yield MismatchError(f"{each} has another key than this worker. {net.KEY_CURE}")
+        own = network.signature(f"join {name}", spans_hosts=len({card[1] for card in cards}) > 1)
+        signs = [f"{name}/sign/{rank}" for rank in range(len(cards))]
+        self._store.set(signs[self._info.id], own)
+        self._await(lambda: self._store.check(signs))
+        for each, sign in zip(names, self._store.multi_get(signs), strict=True):
+            if sign.decode() != own:
+                yield MismatchError(f"{each} {_OTHER_KEY}")
 
     def _meet(self, key: str, waits: bool = True) -> None:
         self._store.add(key, 1)
@@ -130,10 +131,8 @@ class Joiner:
             return False
         is_open = size is None or any("|" in member.address for member in known)
         with self._opened(name, is_open) as group:
-            own_network = network.network_of(group.runtime.address)
-            elsewhere = [
-                m for m in known if network.network_of(m.address) not in (None, own_network)
-            ]
+            here = None, network.network_of(group.runtime.address)
+            elsewhere = [each for each in known if network.network_of(each.address) not in here]
             for member in elsewhere:  # Such a one would look dead from here.
                 network.check_reachable(member.name, member.address)
             living = self._living(group, known)
@@ -178,8 +177,10 @@ class Joiner:
             if member.address in dead:
                 group.runtime.peer(member.address, member.name).declare_dead()
             elif (answer := _answer_of(member, call)) is not None:
+                if answer[0] != network.signature(f"vouch {group.name}", spans_hosts=False):
+                    raise MismatchError(f"{member.name} {_OTHER_KEY}")
                 living.append(member)
-                dead.update(answer)
+                dead.update(answer[1])
         return living
 
     def _ask(
@@ -260,12 +261,13 @@ def _answer_of(member: Member, call: CallFuture) -> Any:
         raise TimeoutError(f"{member.name} is alive, but does not answer: {error}") from None
 
 
-def _vouch(name: str) -> list[str] | None:
-    """The addresses of the members that this worker counts as dead, if it is in that group."""
+def _vouch(name: str) -> tuple[str, list[str]] | None:
+    """A sign of this worker's key, and the addresses of the members that it counts as dead."""
     group = state.group
     if group is None or group.name != name or group.ended.done():
         return None
-    return [peer.address for peer in {*group.peers.values()} if peer.is_dead]
+    dead = [peer.address for peer in {*group.peers.values()} if peer.is_dead]
+    return network.signature(f"vouch {name}", spans_hosts=False), dead
 
 
 def _welcome(*member: Any) -> None:

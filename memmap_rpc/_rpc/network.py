@@ -25,13 +25,15 @@ _PATIENCE = "MEMMAP_RPC_HEARTBEAT_TIMEOUT"
 _OWN_KEY = secrets.token_bytes(32)
 
 
-def signature(text: str) -> str:
-    return hmac.new(_key(), text.encode(), "sha256").hexdigest()
+def signature(text: str, *, spans_hosts: bool) -> str:
+    """Workers of one host need no key, so the file is not made for them."""
+    key = os.fsencode(os.environ.get("MEMMAP_RPC_KEY", "").strip())
+    if spans_hosts and not key:
+        key = _key_from_file()
+    return hmac.new(key, text.encode(), "sha256").hexdigest()
 
 
-def _key() -> bytes:
-    if key := os.environ.get("MEMMAP_RPC_KEY", "").strip():
-        return os.fsencode(key)
+def _key_from_file() -> bytes:
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     path = Path(folder, "memmap_rpc", "key")
     try:
@@ -59,7 +61,8 @@ def _create_key(path: Path) -> None:
 def new_gateway(group_name: str, store_host: str | None) -> Gateway:
     from memmap_rpc._net.gateway import Gateway  # A group of one host does without ZeroMQ.
 
-    return Gateway(_own_ip(store_host), signature(f"connect {group_name}").encode(), patience())
+    key = signature(f"connect {group_name}", spans_hosts=True)
+    return Gateway(_own_ip(store_host), key.encode(), patience())
 
 
 def check_reachable(who: str, address: str) -> None:

@@ -33,7 +33,7 @@ def start(
     future = torch.futures.Future[Any]()
 
     async def run() -> None:
-        autograd.current.set(scope and scope.context)
+        autograd.current.set(None if scope is None else scope.context)
         torch.set_grad_enabled(scope is None or scope.grad_is_on)
         try:
             result = await coroutine

@@ -56,9 +56,8 @@ class ProcessGroup(_Base):
 
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> Work:
         [tensor] = tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._launch(
-            "broadcast", self.group.plan.broadcast(tensor, _root(opts)), opts, tensors
-        )
+        job = self.group.plan.broadcast(tensor, _root(opts))
+        return self._launch("broadcast", job, opts, tensors)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         [parts], [input] = outputs, inputs
@@ -85,25 +84,21 @@ class ProcessGroup(_Base):
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         [parts], [input] = outputs or [[]], inputs
-        return self._launch(
-            "gather", self.group.plan.gather(parts, input, _root(opts)), opts, parts
-        )
+        job = self.group.plan.gather(parts, input, _root(opts))
+        return self._launch("gather", job, opts, parts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self._launch(
-            "gather", self.group.plan.gather(output, input, _root(opts)), opts, [output]
-        )
+        job = self.group.plan.gather(output, input, _root(opts))
+        return self._launch("gather", job, opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         [output], [parts] = outputs, inputs or [[]]
-        return self._launch(
-            "scatter", self.group.plan.scatter(output, parts, _root(opts)), opts, outputs
-        )
+        job = self.group.plan.scatter(output, parts, _root(opts))
+        return self._launch("scatter", job, opts, outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._launch(
-            "all_to_all", self.group.plan.all_to_all(outputs, inputs), opts, outputs
-        )
+        job = self.group.plan.all_to_all(outputs, inputs)
+        return self._launch("all_to_all", job, opts, outputs)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, opts: Any = None

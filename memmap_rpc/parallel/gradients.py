@@ -82,11 +82,8 @@ class Tracker:
                 autograd.note_part(self._outer, tie, refusal)
         elif self._context_id is not None and any(links):
             context = graphs.join(self._rpc, self._context_id)
-            entries, policy = (
-                _set_aside(self._rpc, self._sent).entries,
-                choice.settings.for_arguments,
-            )
-            context.note_shared(e.source for e in entries if is_same_memory(e, policy))
+            sent, policy = _set_aside(self._rpc, self._sent), choice.settings.for_arguments
+            context.note_shared(e.source for e in sent.entries if is_same_memory(e, policy))
             graphs.connect(context, links, self._inputs, ranks, describe, timeout)
         self._sent, self._inputs = [], {}
         return list(results)

@@ -201,7 +201,8 @@ class Pass:
 
     def _run_engine(self, roots: Sequence[torch.Tensor]) -> None:
         context: Any = contexts.find(self._context_id)
-        hooks, accumulating = [], contextlib.ExitStack()
+        hooks: list[Any] = []
+        accumulating = contextlib.ExitStack()
         for node, leaf in self._leaves.items():
             if leaf in context.replicated:
                 continue
