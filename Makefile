@@ -51,6 +51,7 @@ BENCH := $(BIN)/memmap-rpc bench --seconds 1
 results: $(VENV)/installed
 	$(BENCH) --sizes 256,64K,1M,64M call send echo --json $(RESULTS)/rpc.json
 	$(BENCH) inplace --json $(RESULTS)/inplace.json
+	$(BENCH) serve --json $(RESULTS)/serve.json
 	$(BENCH) lend holders --json $(RESULTS)/loans.json
 	$(BENCH) train parallel replay weights collectives ddp --json $(RESULTS)/layers.json
 	$(BENCH) collectives --world_size 4 --json $(RESULTS)/four-ranks.json

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memmap_rpc._codec import by_value
-    from memmap_rpc._launch import disable, enable, init, spawn
+    from memmap_rpc._launch import disable, enable, init, spawn, workers
     from memmap_rpc._memory import empty, is_shared, share, stats, zeros
+    from memmap_rpc._runtime import batched
     from memmap_rpc.replay import ReplayBuffer, Weights
 
 from memmap_rpc import errors
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ReplayBuffer",
     "Weights",
+    "batched",
     "by_value",
     "disable",
     "empty",
@@ -27,6 +29,7 @@ __all__ = [
     "share",
     "spawn",
     "stats",
+    "workers",
     "zeros",
 ]
 
@@ -34,8 +37,9 @@ __all__ = [
 _LAYERS = {
     "_memory": ("empty", "is_shared", "share", "stats", "zeros"),
     "_codec": ("by_value",),
+    "_runtime": ("batched",),
     "replay": ("ReplayBuffer", "Weights"),
-    "_launch": ("disable", "enable", "init", "spawn"),
+    "_launch": ("disable", "enable", "init", "spawn", "workers"),
 }
 
 if not TYPE_CHECKING:

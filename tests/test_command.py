@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -21,11 +22,14 @@ def test_reference_program(flags):
 
 
 @pytest.mark.timeout(5 * DEADLINE)  # It trains while other tests compete for the cores.
-def test_apex_learns_resumes_and_survives_a_killed_actor(tmp_path):
-    command = [EXAMPLES / "apex_dqn.py", "--checkpoint", tmp_path / "apex"]
+def test_many_actors_learn_and_resume_while_they_are_killed(tmp_path):
+    command = [EXAMPLES / "many_actors.py", "--checkpoint", tmp_path / "saved"]
     # Random play gets a return of 22.
-    first = python(*command, "--kill-actor", "--goal", 150, timeout=3 * DEADLINE)
-    assert "Killed an actor." in first and first.endswith("Solved.\n")
+    argv = [sys.executable, *map(str, command), "--kill-actors", "--goal=150"]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=3 * DEADLINE)
+    first = done.stdout
+    assert first.endswith("Solved.\n") and done.returncode == 0, done.stderr
+    assert "worker2 was killed by SIGKILL.\nRestarting it." in done.stderr
     step = first.splitlines()[-2].split()[1].rstrip(":")
     assert python(*command, "--max-steps", 20).startswith(f"Resumed at step {step},")
 
@@ -233,3 +237,9 @@ def test_bench_measures_the_upper_layers(tmp_path):
     rows = json.loads((tmp_path / "out").read_text())["results"]
     assert list(dict.fromkeys(row["case"].split()[0] for row in rows)) == cases
     assert all(row["median"] > 0 for row in rows)
+
+
+def test_bench_measures_a_server_under_load(tmp_path):
+    assert main(["bench", "serve", "--seconds=0.003", f"--json={tmp_path / 'out'}"]) == 0
+    rows = json.loads((tmp_path / "out").read_text())["results"]
+    assert len(rows) == 9 and all(row["median"] > 0 for row in rows)

@@ -263,7 +263,11 @@ def stacking(**derived):
         (lambda: episodic(9).writer(0), ValueError, "envs"),
         (lambda: episodic(9).writer(2, autoreset="next"), ValueError, "NextStep"),
         (lambda: episodic(9).writer().add(EXAMPLE, terminated=np.ones(2)), ValueError, "envs"),
-        (lambda: episodic(9).writer(2).add(EXAMPLE, truncated=[1]), ValueError, "truncated"),
+        (
+            lambda: episodic(9).writer(2, autoreset="Disabled").add(EXAMPLE, truncated=[1]),
+            ValueError,
+            "truncated",
+        ),
         (lambda: copy.copy(episodic(9).writer()), TypeError, "Send its buffer"),
         (lambda: counter(9).sample(10, replace=False), ValueError, "9 at most"),
         (lambda: counter(9).sample(1, slice_len=2, by_priority=True), ValueError, "no priorities"),

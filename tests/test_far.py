@@ -14,7 +14,9 @@ import time
 import numpy as np
 import psutil
 import pytest
+import test_batched
 import test_devices
+import test_serving
 import torch
 import zmq
 from containers import ADDRESSES, INTERFACE, contain, two_hosts
@@ -434,3 +436,24 @@ def test_tensors_on_an_accelerator_cross_too(cluster):
     for puppet in [each.begin(join, URL, rank) for rank, each in enumerate(puppets)]:
         puppet.result()
     puppets[0].do(test_devices.check_copies, FAR)
+
+
+def test_batched_function_serves_another_host(cluster):
+    first, *_others = cluster.group()
+    first.do(test_batched.check_rows, FAR)
+
+
+async def tensor_at_the_gate(length):
+    test_serving.large_reply(0)
+    return torch.ones(length)
+
+
+def test_stopped_caller_on_another_host_delays_only_itself(cluster):
+    first, second, far = cluster.group()
+    far.do(test_serving.request_replies, 0, tensor_at_the_gate, 2, 4 * MIB)
+    [process] = psutil.Process(far.process.pid).children()
+    suspend(process.pid)
+    first.do(test_serving.open_gate)
+    assert second.do(via_sync, 0, tensor_at_the_gate, 1) == 1
+    os.kill(process.pid, signal.SIGCONT)
+    assert far.do(test_serving.lengths_of_replies) == {4 * MIB}

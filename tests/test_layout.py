@@ -13,11 +13,11 @@ from memmap_rpc import collectives, errors, parallel, replay, rpc
 PACKAGE = Path(memmap_rpc.__file__).parent
 
 PUBLIC = {
-    memmap_rpc: """ReplayBuffer Weights by_value disable empty enable errors init is_shared share
-        spawn stats zeros""",
+    memmap_rpc: """ReplayBuffer Weights batched by_value disable empty enable errors init is_shared
+        share spawn stats workers zeros""",
     rpc: """BackendType DistributedOptimizer PyRRef RRef RemoteModule RpcBackendOptions
         TensorPipeRpcBackendOptions WorkerInfo autograd functions get_rpc_timeout get_worker_info
-        init_rpc is_available remote rpc_async rpc_sync shutdown""",
+        init_rpc is_available remote rpc_async rpc_sync shutdown wait_for_worker""",
     rpc.autograd: "backward context get_gradients is_available",
     rpc.functions: "async_execution",
     errors: """BrokenError ClosedError FormatError MemmapRpcError MismatchError OutOfMemoryError

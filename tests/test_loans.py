@@ -36,6 +36,7 @@ from tensordict import MemoryMappedTensor
 
 import memmap_rpc
 from memmap_rpc import is_shared
+from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc.errors import PeerError, SharingError
 
 WIDTH = MIB // 4  # A row of this many floats is large.
@@ -43,8 +44,14 @@ WIDTH = MIB // 4  # A row of this many floats is large.
 
 def moved(tensor):
     """Lend it often enough that, where torch can, it lies in shared memory."""
-    for _ in range(2):
+
+    def is_lent_without_a_copy():
+        copied = memmap_rpc.stats().bytes_copied
         via_sync(1, len, tensor)
+        return memmap_rpc.stats().bytes_copied == copied
+
+    if CAN_MOVE:  # A move is put off while a thread of TensorPipe's is still busy.
+        eventually(is_lent_without_a_copy)
     return tensor
 
 

@@ -28,7 +28,7 @@ from harness import (
 )
 
 import memmap_rpc
-from memmap_rpc.errors import OutOfMemoryError, SharingError
+from memmap_rpc.errors import OutOfMemoryError
 
 OWN = {"routes": ["own"]}
 
@@ -153,10 +153,6 @@ def test_functions_of_a_notebook_run_in_a_worker_that_never_saw_them(tmp_path):
         succeed(server)
 
 
-class OnDevice(torch.Tensor):
-    is_cpu, device = False, "cuda:0"
-
-
 @world(noisy=True, **OWN)
 def test_bad_arguments_are_named():
     for arguments, error, text in (
@@ -167,7 +163,6 @@ def test_bad_arguments_are_named():
         ((1, len, torch.ones(1)), TypeError, r"args=\(x,\)"),
         ((1, int, (), None, "1"), TypeError, "timeout must be a number"),
         ((1, int, (), None, -2), ValueError, "timeout"),
-        ((1, len, (torch.ones(1).as_subclass(OnDevice),)), SharingError, r"cuda:0.*tensor\.cpu"),
     ):
         for call in (rpc.rpc_sync, rpc.rpc_async, rpc.remote):
             with pytest.raises(error, match=text):

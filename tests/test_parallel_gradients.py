@@ -240,5 +240,6 @@ def test_batch_norm_is_updated_by_the_first_part_as_in_data_parallel():
             parallel.parallelize()(normalized)(module, batch)
             reference(batch[:4])
         torch.testing.assert_close(module.state_dict(), reference.state_dict())
-    parallel.parallelize()(normalized)(by_value(module), batch)
+    with torch.no_grad():
+        parallel.parallelize()(normalized)(by_value(module), batch)
     assert module[0].num_batches_tracked == 2

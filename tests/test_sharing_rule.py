@@ -337,6 +337,9 @@ def test_without_enable_only_what_was_shared_by_name_is_the_same_memory(tmp_path
         assert tensor.resize_(MIB).numel() == MIB
         *by_name, by_torch = shared_tensors(tmp_path)
         for tensor in (*by_name, share(by_torch)):
+            call(1, add_one, tensor)
+            assert (tensor == 1).all()
+        for tensor in (memmap_rpc.zeros(6), MemoryMappedTensor.zeros(6)):
             call(1, add_one, tensor.view(-1))
             assert (tensor == 1).all()
 

@@ -14,6 +14,7 @@ CASES = {
     "echo": "the caller reads all of a result",
     "train": "a training step of a model whose two stages are in two workers",
     "parallel": "a batch is split over the workers",
+    "serve": "one callee runs a small network for many callers, in batches or not",
     "replay": "adding to a replay buffer, and sampling from it",
     "weights": "publishing and pulling weights",
     "collectives": "all_reduce and all_gather",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from memmap_rpc._bench import collectives, data_parallel, replay, rpc_workers, weights
+from memmap_rpc._bench import collectives, data_parallel, replay, rpc_workers, serving, weights
 from memmap_rpc._bench.plan import RPC_CASES, Plan, Row, ranked
 
 _OWN_RUNNERS = {
+    "serve": serving.run,
     "replay": replay.run,
     "weights": weights.run,
     "collectives": collectives.run,

@@ -95,8 +95,8 @@ cdef class Encoded:
     """The payload refers to entries and refs by their position.
 
     `others` has the tensors that require grad, but were pickled in parts, such as sparse ones.
-    `modules` has the instances of `nn.Module` in the value. If it `has_devices`, some entries are on
-    an accelerator, and no other transport will take them.
+    `modules` has the instances of `nn.Module` in the value. If it `has_devices`, some entries are
+    on an accelerator, and no other transport will take them.
     """
 
     def __init__(self, bytes payload, entries=(), refs=(), others=(), modules=()):

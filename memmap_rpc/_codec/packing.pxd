@@ -15,6 +15,7 @@ cdef class Message:
     cdef public uint8_t kind
     cdef public uint64_t id
     cdef public bytes note
+    cdef public str function  # The name of a request's.
     cdef readonly bint is_sent
 
 

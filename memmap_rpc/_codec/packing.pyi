@@ -23,6 +23,7 @@ class Message:
     kind: int
     id: int
     note: bytes
+    function: str | None
     is_sent: bool
 
 def pack(encoded: Encoded, policy: Policy, device_map: DeviceMap | None = None) -> Message: ...

@@ -16,12 +16,16 @@ class Delivery:
     note: bytes
     target: Any
     scope: Any
+    function: str | None
+    arrived_at: float
+    is_queued: bool
     refs: Any
     device_map: Any
     copies: Sequence[tuple[torch.Tensor, int, Reason]]
     shared: Sequence[torch.UntypedStorage]
     borrowed: Sequence[Borrowed]
     def __init__(self, body: bytes, handles: Sequence[_Handle] = ()) -> None: ...
+    def function_name(self) -> str | None: ...
     def hold(self) -> None: ...
     def written_copy(self) -> Reason | None: ...
     def check_shared(self) -> None: ...

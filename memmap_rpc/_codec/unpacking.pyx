@@ -18,7 +18,7 @@ from memmap_rpc._codec cimport layout, loans
 from memmap_rpc._codec.borrowing cimport Borrowed, borrow_region, borrow_value
 from memmap_rpc._codec.buffers cimport malformed, read, skip
 from memmap_rpc._codec.layout cimport Piece, Sizes, View
-from memmap_rpc._codec.values cimport decode_at
+from memmap_rpc._codec.values cimport decode_at, first_name
 from memmap_rpc._memory.libc cimport copy_bytes
 from memmap_rpc._memory.region cimport Region
 from memmap_rpc._memory.storage cimport PRIVATE, SHARED, make_resizable, storage_in
@@ -65,6 +65,16 @@ cdef class Delivery:
                 PyObject_CheckBuffer(handle) or handle.claim()
             except Exception:
                 pass  # `load` raises it again.
+
+    def function_name(self):
+        """That of a request which has not been loaded, if it can be read without running code."""
+        cdef Reader body = Reader(self.body, len(self.body))
+        cdef Sizes sizes
+        if body.left < sizeof(sizes):
+            return None
+        read(&body, &sizes, sizeof(sizes))
+        skip(&body, sizes.pieces * sizeof(Piece) + sizes.view_bytes + sizes.inline_bytes)
+        return first_name(body.data, body.left)
 
     def written_copy(self):
         """Why a copy that has been written to since `load` is one. This lets go of the copies."""

@@ -74,6 +74,16 @@ cdef object decode_at(const char* data, size_t nbytes, tensors, refs):
     return value
 
 
+cdef str first_name(const char* data, size_t nbytes):
+    """The name of the function that an encoded tuple starts with, or None."""
+    cdef Reader reader = Reader(data + 10, nbytes - 10)
+    cdef int64_t length
+    if nbytes < 18 or data[0] != TUPLE or data[9] != GLOBAL:
+        return None
+    read(&reader, &length, 8)
+    return skip(&reader, length)[:length].decode().partition("\0")[2]
+
+
 cdef class _Encoder:
     cdef Writer out
     cdef object dialect

@@ -9,7 +9,7 @@ from memmap_rpc._launch.enabling import (
 )
 from memmap_rpc._launch.environment import read_job
 from memmap_rpc._launch.processes import Report, launch
-from memmap_rpc._launch.workers import init, join_job, rendezvous_file, spawn
+from memmap_rpc._launch.starting import init, join_job, rendezvous_file, spawn, workers
 
 __all__ = [
     "Report",
@@ -24,4 +24,5 @@ __all__ = [
     "read_job",
     "rendezvous_file",
     "spawn",
+    "workers",
 ]

@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
@@ -24,25 +23,25 @@ from memmap_rpc._codec import Delivery, Dialect, Encoded, Policy, dumps, pack
 from memmap_rpc._net import ENDED, Connection
 from memmap_rpc._util import deadlines, forking
 from memmap_rpc._util.threads import start_thread
-from memmap_rpc.errors import BrokenError, PeerError
+from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
 # Shared tensors stay shared, and plain ones are copied.
 _POLICY = Policy(has_carrier=True)
 _DIALECT = Dialect(sends_code=True)
 _EXIT_SECONDS = 1.0
 _CARRIED = 1
-
-Report = Callable[[Any], None]
+_STARTED, _REPORTED, _FAILED = range(3)
+FINISH, ABORT = b"F", b"A"
 
 
 class Inherited:
     """An open file that a process inherits as it starts, there as a plain int."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self.fd = fd
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _detach, (reduction.DupFd(self._fd),)
+        return _detach, (reduction.DupFd(self.fd),)
 
 
 def _detach(duplicate: Any) -> int:
@@ -52,31 +51,143 @@ def _detach(duplicate: Any) -> int:
 
 
 def launch(
-    main: Callable[..., None], names: Sequence[str], args: Sequence[Any], timeout: float | None
+    main: Callable[..., None],
+    names: Sequence[str],
+    args: Sequence[Any],
+    timeout: float | None,
+    restarts: int = 0,
 ) -> list[Any]:
     """Run `main(report, rank, *args)` in one process per name, and return what each reports.
 
-    `report(result)` returns once all have reported. The first failure ends every process.
+    `report(result)` returns once all have reported. A failure ends every process, unless it is
+    one of the first `restarts`: see `Supervisor`.
     """
-    deadline = None if timeout is None else time.monotonic() + timeout
-    forking.start_server(main.__module__)
-    children: list[_Child] = []
-    try:
-        for rank, name in enumerate(names):
-            children.append(_Child(name))
-            children[-1].start(main, rank, args)
-        results = _gather(children, deadline, timeout)
-        for child in children:
+    with Supervisor(main, dict(enumerate(names)), args, timeout, restarts) as supervisor:
+        results = supervisor.gather()
+        supervisor.release()
+    return results
+
+
+class Supervisor:
+    """Starts a process for each rank, and ends them all with its block.
+
+    Once any has called `report.started()`, one other than rank 0 that fails is started again.
+    """
+
+    def __init__(
+        self,
+        main: Callable[..., None],
+        names: dict[int, str],
+        args: Sequence[Any],
+        timeout: float | None,
+        restarts: int,
+    ) -> None:
+        self._main, self._names, self._args, self._restarts = main, names, args, restarts
+        self._timeout, self._deadline = timeout, deadlines.after(timeout)
+        self._children: dict[int, _Child] = {}
+        self._results: dict[_Child, Any] = {}
+        self._has_started = self._is_told = False
+        self._commander, self._orders = socket.socketpair()
+
+    def __enter__(self) -> Supervisor:
+        try:
+            forking.start_server(self._main.__module__)
+            for rank in self._names:
+                self._start(rank)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._commander, self._orders:
+            self.end()
+
+    def end(self) -> None:
+        children, self._children = self._children, {}
+        _end(list(children.values()), _EXIT_SECONDS)
+
+    def keep_serving(self) -> None:
+        """Supervise until another thread gives an order. The processes end when this returns."""
+        try:
+            self.gather(until_told=True)
+            self.release()
+        finally:
+            self.end()
+
+    def order(self, order: bytes) -> None:
+        """FINISH or ABORT, from any thread."""
+        self._commander.send(order)
+
+    def gather(self, until_told: bool = False) -> list[Any]:
+        """What each has reported."""
+        while len(self._results) < len(self._children) or (until_told and not self._is_told):
+            watched = {child.connection: rank for rank, child in self._children.items()}
+            for ready in self._wait(list(watched)):
+                if (failure := self._hear(watched[ready])) is not None:
+                    self._restart(watched[ready], failure)
+        return [self._results[child] for child in self._children.values()]
+
+    def release(self) -> None:
+        """Let each process go on from its report, and wait for its end."""
+        for child in self._children.values():
             with contextlib.suppress(*ENDED):
                 _send(child.connection, dumps(None))
-        running = {child.process.sentinel: child for child in children}
+        running = {child.process.sentinel: child for child in self._children.values()}
+        self._results.clear()
         while running:
-            for sentinel in _wait(running, deadline, timeout):
-                if (child := running.pop(sentinel)).exit_code() != 0:
+            for sentinel in self._wait(list(running)):
+                self._results[child := running.pop(sentinel)] = None
+                if child.exit_code() != 0:
                     raise child.death()
-        return results
-    finally:
-        _end(children)
+
+    def _start(self, rank: int) -> None:
+        self._children[rank] = child = _Child(self._names[rank])
+        child.start(self._main, rank, self._args)
+
+    def _hear(self, rank: int) -> PeerError | None:
+        """Take in what a process has said. Returns its failure, if it has failed."""
+        child = self._children[rank]
+        try:
+            while (first := child.connection.poll()) is not None:
+                news, value = _load(child.connection, first)
+                if news == _FAILED:
+                    return PeerError(f"{child.name} failed:\n\n{value}")
+                if news == _REPORTED:
+                    self._results[child] = value
+                self._has_started = True
+        except ENDED:
+            return child.death()
+        return None
+
+    def _restart(self, rank: int, failure: PeerError) -> None:
+        if not (rank and self._restarts and self._has_started):
+            raise self._cause_of(failure, rank)
+        self._restarts -= 1
+        print(f"{failure}\nRestarting it. {self._restarts} restarts are left.", file=sys.stderr)
+        self._results.pop(child := self._children[rank], None)
+        _end([child], 0)
+        self._start(rank)
+
+    def _cause_of(self, failure: PeerError, failed: int) -> PeerError:
+        """One worker's death makes the others raise. Look for it, since it is the better answer."""
+        watched = {each.connection: rank for rank, each in self._children.items() if rank != failed}
+        while not isinstance(failure, BrokenError) and (ready := wait(list(watched), 0.05)):  # type: ignore[arg-type]
+            for connection in ready:
+                if isinstance(other := self._hear(watched[connection]), BrokenError):  # type: ignore[index]
+                    return other
+        return failure
+
+    def _wait(self, watched: list[Any]) -> list[Any]:
+        left = None if self._timeout is None else deadlines.left(self._deadline)
+        if self._orders in (ready := wait([*watched, self._orders], left)):
+            if self._orders.recv(1) == ABORT:
+                raise ClosedError("The workers were ended.")
+            self._is_told = True
+        if ready:
+            return [each for each in ready if each is not self._orders]
+        late = ", ".join(c.name for c in self._children.values() if c not in self._results)
+        raise TimeoutError(f"{late} did not finish within {self._timeout:g} s.")
 
 
 class _Cargo:
@@ -125,49 +236,14 @@ class _Child:
         return BrokenError(f"{self.name} exited too early, with code {code}.")
 
 
-def _gather(children: list[_Child], deadline: float | None, timeout: float | None) -> list[Any]:
-    connections = {child.connection: child for child in children}
-    results: dict[_Child, Any] = {}
-    failure: PeerError | None = None
-    while len(results) < len(children):
-        if failure is None:
-            ready = _wait(connections, deadline, timeout, skip=results)
-        # One worker's death makes the others raise. Look for it, since it is the better answer.
-        elif not (ready := wait(connections, 0.05)):  # type: ignore[arg-type]
-            break
-        for connection in ready:
-            child = connections[connection]
-            try:
-                if (first := connection.poll()) is None:
-                    continue
-                succeeded, results[child] = _load(connection, first)
-            except ENDED:
-                raise child.death() from None
-            if not succeeded and failure is None:
-                failure = PeerError(f"{child.name} failed:\n\n{results[child]}")
-    if failure is not None:
-        raise failure
-    return [results[child] for child in children]
-
-
-def _wait(
-    children: dict[Any, _Child], deadline: float | None, timeout: float | None, skip: Any = ()
-) -> list[Any]:
-    left = None if deadline is None else max(0.0, deadline - time.monotonic())
-    if ready := wait(children, left):
-        return ready
-    late = ", ".join(child.name for child in children.values() if child not in skip)
-    raise TimeoutError(f"{late} did not finish within {timeout:g} s.")
-
-
-def _end(children: list[_Child]) -> None:
+def _end(children: list[_Child], patience: float) -> None:
     for child in children:
         child.connection.close()
     processes = [child.process for child in children if child.process is not None]
-    deadline = time.monotonic() + _EXIT_SECONDS
+    deadline = deadlines.after(patience)
     try:
         for process in processes:
-            process.join(max(0.0, deadline - time.monotonic()))
+            process.join(deadlines.left(deadline))
     finally:
         for process in processes:
             if process.exitcode is None:
@@ -175,6 +251,25 @@ def _end(children: list[_Child]) -> None:
         for process in processes:
             process.join()
             process.close()
+        for child in children:
+            child.process = None
+
+
+class Report:
+    """How a process tells its supervisor of its progress."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.is_done = connection, False
+        self.released = threading.Event()
+
+    def started(self) -> None:
+        _send(self._connection, dumps((_STARTED, None)))
+
+    def __call__(self, result: Any) -> None:
+        _flush()
+        _send(self._connection, dumps((_REPORTED, result), _DIALECT))
+        self.is_done = True
+        self.released.wait()
 
 
 def _run(fd: int, stdout: int, stderr: int, environment: dict[str, str], _: object) -> None:
@@ -188,35 +283,27 @@ def _run(fd: int, stdout: int, stderr: int, environment: dict[str, str], _: obje
     # Forked from one server, all workers would otherwise draw the same random numbers.
     torch.default_generator.seed()
     np.random.seed()
-    connection, all_reported = Connection(fd), threading.Event()
-    reported = False
-
-    def report(result: Any) -> None:
-        nonlocal reported
-        _flush()
-        _send(connection, dumps((True, result), _DIALECT))
-        reported = True
-        all_reported.wait()
-
+    report = Report(connection := Connection(fd))
     try:
         try:
             main, args = _receive(connection)
         finally:
-            start_thread("parent watch", _watch_parent, connection, all_reported)
+            start_thread("parent watch", _watch_parent, connection, report.released)
         main(report, *args)
     except BaseException:
-        if reported:
+        if report.is_done:
             raise
+        _flush()
         with contextlib.suppress(*ENDED):
-            _send(connection, dumps((False, traceback.format_exc())))
+            _send(connection, dumps((_FAILED, traceback.format_exc())))
         threading.Event().wait()  # Go on serving until the parent ends us, or the others fail too.
 
 
-def _watch_parent(connection: Connection, all_reported: threading.Event) -> None:
+def _watch_parent(connection: Connection, released: threading.Event) -> None:
     with contextlib.suppress(*ENDED):
         while True:
             _receive(connection)
-            all_reported.set()
+            released.set()
     _flush()
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -35,7 +35,7 @@ from memmap_rpc._memory.tensor import (
     repeats_elements,
     view_of,
 )
-from memmap_rpc._memory.usage import settle, stats, totals
+from memmap_rpc._memory.usage import call_listers, settle, stats, totals
 from memmap_rpc._memory.waits import Futex, compare_exchange, fence
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "as_lent",
     "as_shared",
     "bytes_of",
+    "call_listers",
     "can_punch_holes",
     "check_backing",
     "claim",

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from memmap_rpc._memory import arena, segments
 from memmap_rpc._memory.pool import pool
@@ -31,6 +32,23 @@ class _Counts(Mapping[str, int]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Call:
+    """A direct call that has not ended."""
+
+    state: str
+    """As its callee, this process has it "queued" or "running". As its caller, it is "waiting"."""
+    function: str
+    worker: str
+    """The one at the other end."""
+    age: float
+    """Seconds since it was made or, in its callee, read."""
+
+
+# Each lists calls as their state, function, worker and start. The layer that makes calls adds one.
+call_listers: list[Callable[[], Iterable[tuple[str, str, str, float]]]] = []
+
+
+@dataclasses.dataclass(frozen=True)
 class Stats:
     """One process's totals since it started, and its shared memory now."""
 
@@ -48,6 +66,8 @@ class Stats:
     """Calls that it made over TensorPipe while memmap_rpc was enabled."""
     fallbacks: Mapping[str, int]
     """For each reason, how often a large or shared tensor missed the path that it usually takes."""
+    calls: tuple[Call, ...]
+    """The calls that have not ended, oldest first."""
 
 
 class _Totals:
@@ -65,7 +85,8 @@ os.register_at_fork(after_in_child=lambda: _Totals.__init__(totals))
 
 
 def stats() -> Stats:
-    """A frozen record of what this process has shared, copied and kept."""
+    """A frozen record of what this process has shared, copied and kept, and of its calls."""
+    calls = sorted((call for lister in call_listers for call in lister()), key=lambda c: c[3])
     return Stats(
         bytes_shared=totals.bytes_shared,
         bytes_copied=totals.bytes_copied,
@@ -74,6 +95,7 @@ def stats() -> Stats:
         direct_calls=totals.direct_calls,
         tensorpipe_calls=totals.tensorpipe_calls,
         fallbacks=_Counts(totals.fallbacks),
+        calls=tuple(Call(*call[:3], time.monotonic() - call[3]) for call in calls),
     )
 
 

@@ -1,3 +1,5 @@
+from libc.stdint cimport uint64_t
+
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._net.ring cimport Ring
@@ -11,8 +13,10 @@ cdef class Channel:
     cdef readonly bint has_hung_up, is_far
 
     cdef put(self, Message message, double deadline)
+    cdef bint try_put(self, Message message) except -1
     cdef void wake(self) noexcept
     cdef bint is_drained(self) noexcept
+    cdef object has_started(self, uint64_t id, bint is_async)
     cdef pump(self)
     cdef bint may_have_news(self) noexcept nogil
     cdef look(self)

@@ -34,12 +34,20 @@ cdef class Channel:
         """Send a message, which may lie unread until `wake`. This may raise TimeoutError."""
         raise NotImplementedError
 
+    cdef bint try_put(self, Message message) except -1:
+        """The same, but False where that would wait. The message can then be put at any time."""
+        raise NotImplementedError
+
     cdef void wake(self) noexcept:
         """Make sure that the other end reads all that has been put."""
 
     cdef bint is_drained(self) noexcept:
         """Whether the other end is known to have read all that was sent."""
         return False
+
+    cdef object has_started(self, uint64_t id, bint is_async):
+        """Whether the other end has begun to run a call. None if this end cannot tell."""
+        return None
 
     cdef pump(self):
         """Take note of the news. Read the messages afterwards, since no second call may come."""

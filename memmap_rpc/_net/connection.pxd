@@ -18,7 +18,6 @@ cdef class Connection(Channel):
     cdef bint is_watched  # Then so is the other end, which takes in descriptors as they come.
 
     cdef map_rings(self, int fd, bint is_opener)
-    cdef bint try_send(self, Message message) except -1
     cdef bint write(self, Message message) except -1
     cdef take_packets(self)
     cdef on_hello(self, bytes packet, list descriptors)

@@ -101,12 +101,12 @@ cdef class Connection(Channel):
 
     cdef put(self, Message message, double deadline):
         """The reader sends no word of new room, since that is so seldom needed. So this polls."""
-        while not self.try_send(message):
+        while not self.try_put(message):
             self.wake()
             if _sleep_on(self.socket.get(), POLLRDHUP, deadline, 0.002):
                 raise self.ending()
 
-    cdef bint try_send(self, Message message) except -1:
+    cdef bint try_put(self, Message message) except -1:
         """Publish a message, unless there is no room. It is quiet until `wake` is called."""
         if not self.will_sweep and self.outgoing is not None:
             if message.regions or self.outgoing.is_bloated:
@@ -188,6 +188,9 @@ cdef class Connection(Channel):
 
     cdef bint is_drained(self) noexcept:
         return self.outgoing.is_drained()
+
+    cdef object has_started(self, uint64_t id, bint is_async):
+        return load64(&self.outgoing.control.started[is_async]) >= id
 
     def _sweep(self):
         """Give back the descriptors and the pages that are no longer in use."""
@@ -338,6 +341,7 @@ cdef class Connection(Channel):
             delivery.body = PyBytes_FromStringAndSize(NULL, header.body_bytes)
             source.consume(PyBytes_AS_STRING(delivery.body), header.body_bytes)
         source.release(header.weight)
+        delivery.weight = header.weight
         return None if header.is_empty else delivery
 
     # Ending.

@@ -1,14 +1,15 @@
 """Connections between hosts, as ZeroMQ messages. `gateway.py` makes them, and checks the key.
 
-A message is | Header | note | body |. Its large tensors go ahead of it in pieces, which ZeroMQ sends
-from the tensors' own memory, and the receiver copies together. So do its note and body if they are
-long. Heartbeats pass between the pieces, however slow the link is. The message itself leaves only
-once all its pieces have, so that one which is given up halfway never arrives.
+A message is | Header | note | body |. Its large tensors go ahead of it in pieces, which ZeroMQ
+sends from the tensors' own memory, and the receiver copies together. So do its note and body if
+they are long. Heartbeats pass between the pieces, however slow the link is. The message itself
+leaves only once all its pieces have, so that one which is given up halfway never arrives.
 
 The GIL is the only lock.
 """
 
 import collections
+import contextlib
 import time
 
 from libc.errno cimport EAGAIN
@@ -214,6 +215,14 @@ cdef class FarConnection(Channel):
                 header = Header(c"A", True, False, 0, 0, 0)
                 self.say((<char*>&header)[: sizeof(header)])
 
+    cdef bint try_put(self, Message message) except -1:
+        if message.carried:  # Their tensors may change once this has returned.
+            message.carried[:] = [data.copy() for data in message.carried]
+        elif len(message.note) + len(message.body) <= PIECE_BYTES:
+            with contextlib.suppress(TimeoutError):
+                self.put(message, 0)
+        return message.is_sent
+
     cdef send_pieces(self, list buffers, double deadline):
         """Returns once they have left. Until then, a change to a tensor would go along."""
         cdef Outflow outflow = Outflow()
@@ -268,6 +277,7 @@ cdef class FarConnection(Channel):
             return self.hang_up(MALFORMED)
         delivery.kind, delivery.id, delivery.handles = header.kind, header.id, buffers
         delivery.note, delivery.body = text[: header.note_bytes], text[header.note_bytes : size]
+        delivery.weight = sum(map(len, buffers)) + size * header.is_long
         self.arrived.append(delivery)
 
     cdef assemble(self, Header* header, Frame piece):

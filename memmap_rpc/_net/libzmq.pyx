@@ -66,7 +66,7 @@ cdef class Frame:
 
 
 cdef class Assembly:
-    """A buffer that is filled from frames. Where malloc has no warm pages, it asks for huge ones."""
+    """A buffer that is filled from frames. Without warm pages, it asks for huge ones."""
 
     def __cinit__(self, uint64_t size):
         if size >> 48:

@@ -16,7 +16,8 @@ cdef struct Control:  # Each part has a cache line to itself.
     uint64_t head, urgent, restart
     uint64_t unused_by_writer[5]
     uint64_t tail, weight_read, losses, descriptors_read
-    uint64_t unused_by_reader[4]
+    uint64_t started[2]  # The highest ids of the blocking and the other calls that have started.
+    uint64_t unused_by_reader[2]
     uint32_t reader
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,8 @@ from memmap_rpc._memory import totals
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, kinds, tracing
-from memmap_rpc._util import checks
+from memmap_rpc._util import checks, deadlines
+from memmap_rpc.errors import ClosedError
 
 if TYPE_CHECKING:
     from memmap_rpc._rpc.futures import Future
@@ -89,6 +91,30 @@ def seconds(timeout: Any) -> float:
 def get_rpc_timeout() -> float:
     """The default timeout of this worker's calls, in seconds."""
     return state.joined_group().runtime.host.default_timeout()
+
+
+def wait_for_worker(worker: _Worker, timeout: float | None = UNSET_TIMEOUT) -> WorkerInfo:
+    """Wait until a worker of this name or rank is serving, such as the replacement of a dead one.
+
+    The default timeout is the group's, and 0 or None sets no limit.
+    """
+    group, limit = state.joined_group(), seconds(timeout)
+    deadline = deadlines.after(limit or None)
+    if group.size is not None:
+        worker = group.info_of(worker)  # No other name will ever join.
+    key: Any = getattr(worker, "name", worker)
+
+    def is_serving() -> bool:
+        if group.runtime.is_closed:
+            raise ClosedError("This process has shut down.")
+        with contextlib.suppress(KeyError, RuntimeError):
+            group.peers[key].serve(int, (), limit and max(deadlines.left(deadline), 0.001)).wait()
+            return True
+        return False
+
+    if not deadlines.poll_until(is_serving, deadline):
+        raise TimeoutError(f"After {limit:g} s, no worker {key!r} is serving.")
+    return group.info_of(key)
 
 
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:

@@ -11,7 +11,7 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -42,9 +42,10 @@ class Joiner:
         size: int | None,
         options: TensorPipeRpcBackendOptions,
         timeout: float,
+        gives_up: Callable[[], bool],
     ) -> None:
         self._store: Any = dist.PrefixStore("memmap_rpc/rpc", store)
-        self._store_host = store_host
+        self._store_host, self._gives_up = store_host, gives_up
         self._info, self._size, self._options = info, size, options
         self._timeout, self._deadline = timeout, deadlines.after(timeout)
 
@@ -69,7 +70,12 @@ class Joiner:
         facts = self._info.name, net.host_id(), device_facts(self._options)
         try:
             name, cards = net.swap_cards(
-                self._store, rank, facts, ranks, self._left(), earlier_one_lives
+                self._store,
+                rank,
+                facts,
+                ranks,
+                self._left(),
+                lambda: self._gives_up() or earlier_one_lives(),
             )
         except TimeoutError as error:
             if earlier_one_lives():
@@ -78,7 +84,7 @@ class Joiner:
                 f"{str(error).partition(' within')[0]} within {self._timeout:g} s. Each rank must "
                 "be started exactly once, with the same init_method."
             ) from None
-        names, hosts = [card[0] for card in cards], {card[1] for card in cards}
+        hosts = {card[1] for card in cards}
         problem = next(self._problems(name, cards), None)
         with contextlib.ExitStack() as stack:
             if problem is None:
@@ -86,7 +92,7 @@ class Joiner:
                 if len({host.rpartition(" ")[0] for host in hosts}) > 1:  # Without the users.
                     network.check_reachable("this worker", group.runtime.address)
                 self._log(group)
-                self._await(lambda: len(self._members(name)) >= len(names))
+                self._meet(f"{name}/logged")
                 for member in self._members(name):
                     group.add(member)
                 leaving.begin(group)
@@ -109,7 +115,7 @@ class Joiner:
         own = network.signature(f"join {name}", spans_hosts=len({card[1] for card in cards}) > 1)
         signs = [f"{name}/sign/{rank}" for rank in range(len(cards))]
         self._store.set(signs[self._info.id], own)
-        self._await(lambda: self._store.check(signs))
+        self._meet(f"{name}/signed")
         for each, sign in zip(names, self._store.multi_get(signs), strict=True):
             if sign.decode() != own:
                 yield MismatchError(f"{each} {_OTHER_KEY}")
@@ -120,7 +126,9 @@ class Joiner:
             self._await(lambda: self._store.add(key, 0) >= (self._size or 0))
 
     def _await(self, condition: Any) -> None:
-        if not deadlines.poll_until(condition, max(self._deadline, deadlines.after(1))):
+        deadline = max(self._deadline, deadlines.after(1))
+        has_ended = deadlines.poll_until(lambda: condition() or self._gives_up(), deadline)
+        if not has_ended or self._gives_up():
             raise TimeoutError(f"A worker died or stalled while {self._info.name} was joining it.")
 
     # A group that is running.

@@ -6,6 +6,7 @@ import datetime
 import os
 import threading
 import urllib.parse
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -56,7 +57,7 @@ def init_rpc(
     WorkerInfo(name, rank)
     if size is not None and rank >= size > 0:
         raise ValueError(f"rank must be below world_size, and {rank} is not below {size}.")
-    _check_not_joined()
+    check_not_joined()
     url = urllib.parse.urlparse(given.init_method)
     # Torch's handlers read a size of -1 as a store that waits for nobody.
     query = [url.query, f"rank={rank}" * (rank != -1), f"world_size={size or -1}" * (size != -1)]
@@ -75,14 +76,15 @@ def join(
     size: int | None,
     given: options.TensorPipeRpcBackendOptions,
     timeout: float,
+    gives_up: Callable[[], bool] = bool,
 ) -> None:
     with _lock:
-        _check_not_joined()
+        check_not_joined()
         choose_as_run_says()
-        Joiner(store, store_host, info, size, given, timeout).join()
+        Joiner(store, store_host, info, size, given, timeout, gives_up).join()
 
 
-def _check_not_joined() -> None:
+def check_not_joined() -> None:
     if state.group is not None:
         raise MemmapRpcError("RPC is already initialized. Call shutdown() first.")
 

@@ -23,6 +23,7 @@ from memmap_rpc._runtime import (
     autograd,
     kinds,
     later,
+    ticket_maker,
     tracing,
 )
 from memmap_rpc.errors import MemmapRpcError
@@ -133,8 +134,11 @@ def _local_invoke(rref: RRef[Any], name: str, args: Any, kwargs: Any) -> Any | L
         failure := _missing(rref, name)
     ):
         return failure
-    result = method(*args, **kwargs)  # type: ignore[misc]
-    return result if async_target(method) is None else later(result)
+    if async_target(method) is None:
+        return method(*args, **kwargs)  # type: ignore[misc]
+    if (make_ticket := ticket_maker(method)) is not None:
+        return make_ticket(*args, **kwargs)
+    return later(method(*args, **kwargs))  # type: ignore[misc]
 
 
 def _missing(rref: RRef[Any], name: str) -> Failure | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from memmap_rpc._rpc.autograd import backward, context, get_gradients
-from memmap_rpc._rpc.calls import get_rpc_timeout, get_worker_info, rpc_async
+from memmap_rpc._rpc.calls import get_rpc_timeout, get_worker_info, rpc_async, seconds
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.host import DIALECT
 from memmap_rpc._rpc.rrefs import RRef
@@ -22,6 +24,7 @@ __all__ = [
     "is_far",
     "is_running",
     "rpc_async",
+    "serve",
     "worker_names",
 ]
 
@@ -34,6 +37,11 @@ def worker_names() -> dict[int, str]:
     """The name of each rank, in order."""
     group = state.joined_group()
     return {rank: group.infos[rank].name for rank in group.ranks()}
+
+
+def serve(rank: int, func: Any, args: Any, timeout: float) -> Any:
+    """Start one of the library's own functions, which must not queue behind the program's."""
+    return state.joined_group().peers[rank].serve(func, args, seconds(timeout))
 
 
 def incarnation(rank: int) -> str:

@@ -1,12 +1,15 @@
 """Calls, futures, refs and gradients between workers. Nothing here knows of torch's RPC."""
 
 from memmap_rpc._runtime import autograd, kinds, tracing
+from memmap_rpc._runtime.batching import ticket_maker
 from memmap_rpc._runtime.client import Token, wait_briefly
+from memmap_rpc._runtime.decorating import batched
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
-from memmap_rpc._runtime.failures import Failure, as_stock, gone, text_of, timed_out
+from memmap_rpc._runtime.failures import Failure, as_stock, gone, overdue, text_of, timed_out
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
 from memmap_rpc._runtime.handover import StandIn, leave_with
 from memmap_rpc._runtime.host import Host
+from memmap_rpc._runtime.naming import name_of
 from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
 from memmap_rpc._runtime.pool import Lane
@@ -35,6 +38,7 @@ __all__ = [
     "async_execution",
     "async_target",
     "autograd",
+    "batched",
     "choice",
     "choose_as_run_says",
     "collect_all",
@@ -45,7 +49,10 @@ __all__ = [
     "kinds",
     "later",
     "leave_with",
+    "name_of",
+    "overdue",
     "text_of",
+    "ticket_maker",
     "timed_out",
     "tracing",
     "wait_briefly",

@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from libc.math cimport INFINITY
 
 from memmap_rpc._memory import totals
@@ -10,6 +12,7 @@ from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.futures import fail
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT
 from memmap_rpc._runtime.settings import choice
+from memmap_rpc._util import private
 from memmap_rpc.errors import PeerError
 
 from memmap_rpc._codec.entries cimport Encoded
@@ -18,10 +21,13 @@ from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._codec.values cimport encode
 from memmap_rpc._memory.waits cimport now
 from memmap_rpc._runtime.client cimport Call, Client, Token
+from memmap_rpc._runtime.naming cimport name_of
 from memmap_rpc._runtime.refs cimport Ref, new_ref
 
 cdef int CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL, REMOTE = kinds.REMOTE
 cdef int FETCH = kinds.FETCH, TRACED = kinds.TRACED, ELSEWHERE = kinds.ELSEWHERE
+cdef dict EVENTS = {CALL: "rpc_sync", ASYNC_CALL: "rpc_async", REMOTE: "remote"}
+cdef object is_profiling = private.is_profiling
 cdef double UNSET = UNSET_TIMEOUT
 
 
@@ -57,10 +63,18 @@ cdef class Caller(Client):
         """Make a CALL, an ASYNC_CALL or a REMOTE of a function, its args and its kwargs."""
         cdef Encoded encoded = encode(call, self.host.dialect)
         cdef Message message = pack(encoded, self.for_arguments, self.device_map)
+        message.function = name_of(call[0], call[1])
         totals.direct_calls += 1
         return self.dispatch(kind, message, encoded.refs, timeout)
 
     cpdef dispatch(self, int kind, Message message, refs, double timeout):
+        if not is_profiling():
+            return self.send_as(kind, message, refs, timeout)
+        event = f"memmap_rpc::{EVENTS[kind]}#{message.function}({self.runtime.name} -> {self.name})"
+        with torch.profiler.record_function(event):
+            return self.send_as(kind, message, refs, timeout)
+
+    cdef send_as(self, int kind, Message message, refs, double timeout):
         if kind == CALL:
             return self.call(message, refs, timeout)
         if kind == REMOTE:
@@ -105,7 +119,7 @@ cdef class Caller(Client):
         cdef Message message = Message.__new__(Message)
         if timeout == UNSET:
             timeout = self.host.default_timeout()
-        message.kind, message.id = FETCH, next(self.ids)
+        message.kind, message.id, message.function = FETCH, next(self.ids), "to_here"
         try:
             outcome = self.request(message, (ref._id,), _deadline(timeout), ref._creation)
         except (PeerError, TimeoutError) as error:
@@ -130,7 +144,9 @@ cdef class Caller(Client):
             if manner == START:
                 return self.start(message, items, deadline, callback)
             return self.post(message, items, deadline, manner == POST_QUIETLY)
-        except (PeerError, TimeoutError) as error:
+        except TimeoutError:
+            return TimeoutError(message.function, False)
+        except PeerError as error:
             return self._explained(error)
         finally:
             if items and not message.is_sent:

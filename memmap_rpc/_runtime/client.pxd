@@ -21,7 +21,9 @@ cdef class Call:
     cdef Loans loans
     cdef readonly object outcome
     cdef public bint observed
-    cdef bint is_service
+    cdef int kind
+    cdef str function
+    cdef double made_at
 
     cdef finish(self, outcome)
     cdef leave_to_pool(self)
@@ -48,18 +50,21 @@ cdef class Client:
     cdef readonly dict unopened  # The notes of replies, by id, until their refs are registered.
     cdef public bint will_flush, is_used
     cdef double next_check
+    cdef bint is_paused  # The callee has asked for no more asynchronous calls for now.
 
     cpdef post(self, Message message, items, double deadline, bint is_quiet=*)
     cpdef Call start(self, Message message, items, double deadline, callback=*)
     cdef request(self, Message message, items, double deadline, Call after)
     cdef Call new_call(self, Message message, double deadline)
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet)
+    cdef await_resumption(self, Channel connection, double deadline)
     cdef flush_soon(self)
     cdef wait(self, Call call)
     cdef lead(self, Call call, bint spins)
     cpdef drain(self)
     cdef discard(self, Delivery reply)
     cdef give_up(self, Call call)
+    cdef has_started(self, Call call)
     cdef detach(self)
     cdef lose(self, Channel connection, cause)
     cdef abort(self, Call call, cause)

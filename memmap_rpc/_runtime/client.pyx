@@ -5,6 +5,8 @@ that are not its own. Other waiters sleep. When there is no leader, the doorbell
 the pool. Reading runs no Python code, so Ctrl-C cannot land between a reply and its call.
 """
 
+import time
+
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
@@ -31,7 +33,8 @@ cdef enum:
     MAX_LED = 64  # Calls that one spin watches.
     MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
 
-cdef int SERVICE = kinds.SERVICE
+cdef int SERVICE = kinds.SERVICE, CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL
+cdef int REMOTE = kinds.REMOTE, PAUSE = kinds.PAUSE
 cdef double FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride on.
 cdef set resting = threads.resting
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
@@ -90,7 +93,7 @@ cdef class Call:
 
     cdef leave_to_pool(self):
         if self.callback is not None:
-            lane = None if self.is_service else self.client.callbacks
+            lane = None if self.kind == SERVICE else self.client.callbacks
             self.client.pool.submit(self._complete, (), lane)
 
 
@@ -277,7 +280,8 @@ cdef class Client:
     cdef Call new_call(self, Message message, double deadline):
         cdef Call call = Call.__new__(Call)
         call.client, call.id, call.deadline = self, message.id, deadline
-        call.is_service, call.loans = message.kind == SERVICE, message.loans
+        call.kind, call.loans = message.kind, message.loans
+        call.function, call.made_at = message.function, now()
         return call
 
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet):
@@ -287,6 +291,8 @@ cdef class Client:
             while self.connection is None:
                 self._connect(deadline)
             connection, self.is_used = self.connection, True
+            if self.is_paused and ASYNC_CALL <= message.kind <= REMOTE:
+                self.await_resumption(connection, deadline)
             if self.dropped and not is_quiet:  # Or their values would stay until it is read.
                 drops = self.dropped[:10_000]
                 del self.dropped[:10_000]
@@ -313,6 +319,14 @@ cdef class Client:
         finally:
             self.senders -= 1
 
+    cdef await_resumption(self, Channel connection, double deadline):
+        self.pool.note_blocked()
+        while self.is_paused and not connection.is_closed():
+            if now() >= deadline:
+                raise TimeoutError
+            time.sleep(0.001)
+            self.drain()
+
     cdef flush_soon(self):
         """A destructor calls this, so it runs no Python code, where a Ctrl-C would be lost."""
         self.will_flush = True
@@ -326,6 +340,8 @@ cdef class Client:
 
     cdef wait(self, Call call):
         cdef bint may_spin = True, spins
+        if not call.done:
+            self.pool.note_blocked()
         while not call.done:
             if self.connection is None or self.connection.is_closed():  # As in a forked child.
                 self.abort(call, None)
@@ -391,7 +407,9 @@ cdef class Client:
                 reply = connection.take()
             except PeerError as error:
                 return self.lose(connection, error)
-            if reply is not None:
+            if reply is not None and reply.kind >= PAUSE:
+                self.is_paused = reply.kind == PAUSE
+            elif reply is not None:
                 if reply.note:
                     self.unopened[reply.id] = reply.note
                 call = self.pending.pop(reply.id, None)
@@ -423,7 +441,19 @@ cdef class Client:
     cdef give_up(self, Call call):
         if not call.done:
             self.pending[call.id] = None
-            call.finish(TimeoutError())
+            call.finish(TimeoutError(call.function, self.has_started(call)))
+
+    cdef has_started(self, Call call):
+        """None if that is not known."""
+        if self.connection is None or not CALL <= call.kind <= REMOTE:
+            return None
+        return self.connection.has_started(call.id, call.kind != CALL)
+
+    def calls_in_flight(self):
+        """The name of each one's function, and when it was made."""
+        self.drain()
+        calls = [call for call in list(self.pending.values()) if call is not None]
+        return [((<Call>c).function, (<Call>c).made_at) for c in calls if (<Call>c).function]
 
     def expire(self):
         """Fail the calls that are overdue, and return the next deadline."""
@@ -453,7 +483,7 @@ cdef class Client:
         cdef Call call
         self.drain()
         calls = [call for call in list(self.pending.values()) if call is not None]
-        return self.senders > 0 or any([not call.is_service for call in calls])
+        return self.senders > 0 or any([call.kind != SERVICE for call in calls])
 
     def close_if_idle(self):
         """Close the connection if nothing would be lost by that."""
@@ -470,7 +500,7 @@ cdef class Client:
             self.lose(self.connection, None)
 
     cdef detach(self):
-        connection, self.connection = self.connection, None
+        connection, self.connection, self.is_paused = self.connection, None, False
         self.pool.forget(self.key)
         connection.close()
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from memmap_rpc._codec import Reason
+from memmap_rpc._runtime.naming import name_of
 from memmap_rpc.errors import SharingWarning
 
 _wrote_to_copy: set[str] = set()
@@ -25,10 +26,7 @@ def warn_of_write(reason: Reason, func: Any, args: Sequence[Any]) -> None:
 
 
 def _name(func: Any, args: Sequence[Any]) -> str:
-    func = getattr(func, "func", func)  # functools.partial
-    name: str = getattr(func, "__qualname__", type(func).__qualname__)
-    if name in ("_local_invoke", "_local_invoke_async_execution"):  # What an RRef's proxy runs.
-        return f"{type(args[0].local_value()).__qualname__}.{args[1]}"
-    if name == "run_part":  # Of `parallel`, which may give a function as its module and name.
-        return args[0][1] if type(args[0]) is tuple else _name(args[0], args[1])
-    return f"{args[0]}" if name in ("run_builtin", "run_script") else f"{name}"
+    name = name_of(func, args)
+    if getattr(func, "__name__", "").startswith("_local_invoke"):  # What an RRef's proxy runs.
+        return f"{type(args[0].local_value()).__qualname__}.{name}"
+    return name

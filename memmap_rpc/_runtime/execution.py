@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._util import private
+from memmap_rpc.errors import MemmapRpcError
 
 ASYNC_MARK = "_wrapped_async_rpc_function"
 
@@ -22,6 +23,7 @@ class Later(NamedTuple):
         try:
             return done.wait()
         except Exception as error:
+            keep_type |= isinstance(error, MemmapRpcError)
             return Failure.of(error, type(error) if keep_type else RuntimeError, where)
 
 

@@ -9,7 +9,7 @@ import sys
 import traceback
 from typing import Any
 
-from memmap_rpc.errors import BrokenError
+from memmap_rpc.errors import BrokenError, MemmapRpcError
 
 _PUBLIC_MODULES = "memmap_rpc.errors", "builtins"
 _LONG_TEXT = 200
@@ -112,16 +112,23 @@ def _load_failure(text: str, kind: bytes, keeps_type: bool) -> Failure:
 
 def as_stock(error: BaseException) -> Exception:
     """Torch's futures keep ValueError and TypeError, and turn all else into RuntimeError."""
+    if isinstance(error, MemmapRpcError):
+        return Failure(f"{type(error).__name__}: {text_of(error)}", type(error)).exception()  # type: ignore[return-value]
     kind = next((k for k in (ValueError, TypeError) if isinstance(error, k)), RuntimeError)
     return kind(f"{type(error).__name__}: {text_of(error)}")
 
 
-def timed_out(timeout: float) -> RuntimeError:
+def timed_out(timeout: float, more: str = "") -> RuntimeError:
     # Torch's wording, because programs tell a timeout from other failures by matching it.
     return RuntimeError(
         f"RPCErr:1:RPC ran for more than set timeout ({round(timeout * 1000)} ms) "
-        "and will now be marked with an error"
+        f"and will now be marked with an error{more and '. '}{more}"
     )
+
+
+def overdue(worker: str, function: str | None = None, has_started: bool | None = None) -> str:
+    state = {None: "had not been answered", True: "was still running", False: "was still queued"}
+    return f"The call {f'of {function} ' * bool(function)}on {worker} {state[has_started]}."
 
 
 def gone(name: str, is_far: bool = False) -> BrokenError:

@@ -1,9 +1,11 @@
+from memmap_rpc._codec import Delivery
 from memmap_rpc._net import Channel
 from memmap_rpc._runtime.pool import Lane, LeaderFollowers
 from memmap_rpc._runtime.server import Server
 
 class Inbox:
     is_far: bool
+    requests: set[Delivery]
     def __init__(
         self, connection: Channel, pool: LeaderFollowers, server: Server, lane: Lane
     ) -> None: ...

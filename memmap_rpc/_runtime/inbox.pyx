@@ -1,5 +1,7 @@
 """The callee's end of a connection: requests in, in order, and replies out."""
 
+import contextlib
+
 from libc.math cimport INFINITY
 from posix.unistd cimport usleep
 
@@ -8,12 +10,15 @@ from memmap_rpc.errors import PeerError
 
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
-from memmap_rpc._memory.waits cimport full_fence, load64
+from memmap_rpc._memory.waits cimport full_fence, load64, now, store64
 from memmap_rpc._net.channel cimport Channel
 from memmap_rpc._runtime.pool cimport Job, Lane, LeaderFollowers, Source
 
 cdef int CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL, REMOTE = kinds.REMOTE
 cdef int SERVICE = kinds.SERVICE, CREATED = kinds.CREATED
+cdef int PAUSE = kinds.PAUSE, RESUME = kinds.RESUME
+# As much as a ring holds. A small request takes a cache line or two there.
+cdef uint64_t MAX_QUEUED_BYTES = 16 << 20, MAX_QUEUED_WEIGHT = 1 << 30, BYTES_BESIDE_BODY = 64
 
 
 cdef class Inbox(Source):
@@ -21,14 +26,15 @@ cdef class Inbox(Source):
 
     A request that has to do with refs first goes to `server.admit`, which sees requests one at a
     time and in order, must not block, and says whether there is more to do. Then it goes to
-    `server.run`, as a job. Asynchronous calls wait in `lane`, and so do all others if that has
-    room for only one.
+    `server.run`, as a job. Asynchronous calls wait in `lane`, and so do all others if that has room
+    for only one. While too many wait, the caller is asked to pause. Reading goes on, so that no
+    blocking call is held up.
     """
 
     def __cinit__(self, Channel connection, LeaderFollowers pool, server, Lane lane):
         self.connection, self.pool, self.lane = connection, pool, lane
         self.server, self.admit, self.run = server, server.admit, server.run
-        self.is_far = connection.is_far
+        self.is_far, self.requests, self.outbox = connection.is_far, set(), Lane(1)
         self.key = connection.watch(pool, self._on_event)
 
     @property
@@ -52,10 +58,14 @@ cdef class Inbox(Source):
                 if request.note or not SERVICE <= request.kind <= ASYNC_CALL:
                     if not self.admit(self, request):
                         continue
+                if request.kind <= REMOTE:
+                    request.arrived_at = now()
+                    self.requests.add(request)
                 queues = (CALL if self.lane.limit == 1 else ASYNC_CALL) <= request.kind <= REMOTE
                 job = self.pool.admit(self.run, (self, request), self.lane if queues else None)
                 if job is None:
                     request.hold()
+                    self.enqueue(request)
             # It may have hung up after the ring was last looked at.
             if job is None and self.connection.has_hung_up and not self.connection.has_record():
                 self.close()
@@ -64,6 +74,40 @@ cdef class Inbox(Source):
         finally:
             self.is_being_read = False
         return job
+
+    cdef enqueue(self, Delivery request):
+        request.is_queued = True
+        self.queued_bytes += len(request.body) + BYTES_BESIDE_BODY
+        self.queued_weight += request.weight
+        if not self.is_paused and (
+            self.queued_bytes > MAX_QUEUED_BYTES or self.queued_weight > MAX_QUEUED_WEIGHT
+        ):
+            self.set_paused(True)
+
+    cdef dequeue(self, Delivery request):
+        request.is_queued = False
+        self.queued_bytes -= len(request.body) + BYTES_BESIDE_BODY
+        self.queued_weight -= request.weight
+        if self.is_paused and 2 * self.queued_bytes < MAX_QUEUED_BYTES:
+            if 2 * self.queued_weight < MAX_QUEUED_WEIGHT:
+                self.set_paused(False)
+
+    cdef set_paused(self, bint is_paused):
+        cdef Message notice = Message.__new__(Message)
+        notice.kind, self.is_paused = PAUSE if is_paused else RESUME, is_paused
+        with contextlib.suppress(PeerError):  # The caller is gone.
+            if not self.try_answer(notice, False):
+                self.pool.submit(self._answer_later, (notice,), self.outbox)
+
+    def _answer_later(self, Message notice):
+        with contextlib.suppress(PeerError):
+            self.answer(notice, False)
+
+    cdef void note_start(self, Delivery request) noexcept:
+        cdef uint64_t* started
+        if self.connection.incoming is not None and request.kind != SERVICE:
+            started = &self.connection.incoming.control.started[request.kind != CALL]
+            store64(started, max(started[0], request.id))
 
     def open(self):
         """Learn the caller's label, if that has come."""
@@ -85,8 +129,18 @@ cdef class Inbox(Source):
 
     cdef answer(self, Message reply, bint is_last):
         """Send a reply. With `is_last`, this thread is just about to look for its next job."""
+        self.connection.put(reply, INFINITY)
+        self.announce(reply, is_last)
+
+    cdef bint try_answer(self, Message reply, bint is_last) except -1:
+        """The same, unless that would mean waiting for the caller."""
+        if self.outbox.running or not self.connection.try_put(reply):
+            return False
+        self.announce(reply, is_last)
+        return True
+
+    cdef announce(self, Message reply, bint is_last):
         cdef Channel connection = self.connection
-        connection.put(reply, INFINITY)
         if is_last:  # The caller's next request then needs no doorbell.
             self.pool.notice(self)
             connection.disarm()

@@ -24,3 +24,5 @@ RESULT = 12  # The body is the result, or a Failure.
 CREATED = 13  # The answer to REMOTE.
 ELSEWHERE = 14  # The result needs another transport. The body is a ref to it.
 TRACED = 15  # The body is the result, and its trace for an autograd context.
+PAUSE = 16  # Too many of the caller's asynchronous calls are queued. It answers no request.
+RESUME = 17

@@ -107,12 +107,11 @@ class Peer(Caller):
             return self._failure(self.refusal)
         return type(error)(*error.args)  # Without the traceback, which holds the call's arguments.
 
-    @staticmethod
-    def _error(error: Any, timeout: float) -> Exception:
+    def _error(self, error: Any, timeout: float) -> Exception:
         # A new one, since an error that its raiser's frame holds is in a cycle with the arguments.
-        return (
-            failures.timed_out(timeout) if type(error) is TimeoutError else type(error)(*error.args)
-        )
+        if type(error) is TimeoutError:
+            return failures.timed_out(timeout, failures.overdue(self.name, *error.args))
+        return type(error)(*error.args)  # type: ignore[no-any-return]
 
     def _failure(self, cause: object) -> Exception:
         if self.runtime.is_closed:

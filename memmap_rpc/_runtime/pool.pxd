@@ -28,7 +28,11 @@ cdef class LeaderFollowers:
     cdef Descriptor poller, bell
     cdef dict watchers
     cdef uint64_t keys
-    cdef object ready
+    cdef object ready, deferred
+    cdef double deferred_at
+    cdef unsigned long newest  # The thread of the newest job, or 0 if that has ended or is blocked.
+    cdef double newest_start
+    cdef uint32_t standby_calls  # The standby wakes early if this changes.
     cdef list hot
     cdef Py_ssize_t turn
     cdef Spinner spinner
@@ -37,14 +41,18 @@ cdef class LeaderFollowers:
     cdef int busy
     cdef uint32_t waking  # Threads that have left the poller and wait for the GIL.
     cdef uint32_t news  # Changes when the thread that spins must look up.
-    cdef bint is_spinning, is_summoned, will_recruit
+    cdef bint is_spinning, is_summoned, has_standby, will_recruit
     cdef bint is_closed
 
     cdef Job admit(self, function, tuple args, Lane lane)
     cpdef submit(self, function, tuple args=*, Lane lane=*)
+    cdef defer(self, function, Lane lane)
+    cpdef void note_blocked(self) noexcept
     cdef void notice(self, Source source) noexcept
     cdef void summon(self) noexcept
     cdef Job next_job(self)
+    cdef Job take_job(self)
+    cdef stand_by(self)
     cdef Job read_hot(self)
     cdef bint spin(self) except -1
     cdef bint cool(self) except -1

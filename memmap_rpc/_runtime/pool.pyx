@@ -3,8 +3,9 @@
 Handing a request to another thread would cost more than most requests take. So the thread that
 reads a request runs it too. Before it does, it asks the connections for their doorbells, and makes
 sure that a follower sleeps in the poller. A request that comes meanwhile wakes that follower, which
-takes over as soon as it can get the GIL. So a slow request holds up no other, and a run of quick
-ones stays on one thread.
+takes over once the newest job is blocked or slow. Until then it is the *standby*, and sleeps
+without the GIL. So a slow request holds up no other, and a run of quick ones stays on one thread,
+where several would only fight for the GIL.
 
 Between requests, one thread spins on the *hot* connections, which are those that were used since
 it last slept. The GIL is the only lock.
@@ -14,6 +15,7 @@ import collections
 import logging
 import threading
 
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from posix.unistd cimport write
@@ -24,7 +26,7 @@ from memmap_rpc._util import threads, timer
 from memmap_rpc._util.threads import start_thread
 
 from memmap_rpc._memory.libc cimport fail
-from memmap_rpc._memory.waits cimport add32, load32
+from memmap_rpc._memory.waits cimport add32, futex_wait, futex_wake, load32, now
 
 
 cdef extern from "<sys/epoll.h>" nogil:
@@ -50,6 +52,8 @@ cdef enum:
     MAX_EVENTS = 16
 
 cdef double RETRY_SECONDS = 0.05
+cdef double SLOW_SECONDS = 400e-6  # Ten times what it costs to pass the work to another thread.
+cdef double MAX_DEFERRAL_SECONDS = 2e-3
 
 _log = logging.getLogger("memmap_rpc")
 
@@ -108,7 +112,8 @@ cdef Descriptor _opened(int fd, str call):
 cdef class LeaderFollowers:
     def __cinit__(self):
         self.watchers, self.hot, self.threads = {}, [], set()
-        self.ready, self.spinner = collections.deque(), Spinner()
+        self.ready, self.deferred = collections.deque(), collections.deque()
+        self.spinner = Spinner()
         self.poller = _opened(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")
         self.bell = _opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")
         self.watch(self.bell.get(), self._on_bell)
@@ -149,7 +154,7 @@ cdef class LeaderFollowers:
 
     @property
     def unfinished(self):
-        return self.busy + len(self.ready)
+        return self.busy + len(self.ready) + len(self.deferred)
 
     def owns_this_thread(self):
         return threading.get_ident() in self.threads
@@ -160,6 +165,21 @@ cdef class LeaderFollowers:
         if job is not None:
             self.ready.append(job)
             self.summon()
+
+    cdef defer(self, function, Lane lane):
+        """Have `function` run once no request is left to read. Only a job that is ending may."""
+        if (job := self.admit(function, (), lane)) is not None:
+            if not self.deferred:
+                self.deferred_at = now()
+            self.deferred.append(job)
+
+    cpdef void note_blocked(self) noexcept:
+        """This thread is about to wait for another worker, which may need this one to answer."""
+        if self.newest == PyThread_get_thread_ident():
+            self.newest = 0
+            if self.has_standby:
+                add32(&self.standby_calls, 1)
+                futex_wake(&self.standby_calls)
 
     cdef Job admit(self, function, tuple args, Lane lane):
         """A job that must now be run, or None if it has been queued in its lane."""
@@ -183,6 +203,10 @@ cdef class LeaderFollowers:
         """Make sure that a free thread looks for work soon."""
         if self.is_spinning:
             self.news += 1
+        elif self.has_standby:
+            if not self.newest:
+                add32(&self.standby_calls, 1)
+                futex_wake(&self.standby_calls)
         elif not (self.is_summoned or load32(&self.waking)):
             self.is_summoned = True
             _ring(self.bell)
@@ -208,15 +232,19 @@ cdef class LeaderFollowers:
             _ring(self.bell)  # If the pool is closed, the next thread must learn that too.
 
     cdef run(self, Job job):
+        cdef unsigned long thread = PyThread_get_thread_ident()
         self.free -= 1
         self.busy += 1
         if not (self.free or self.is_closed):  # Others took jobs while this thread read its own.
             self.recruit()
+        self.newest, self.newest_start = thread, now()
         try:
             job.function(*job.args)
         except BaseException:
             _log.exception("A job of memmap_rpc failed")
         job.function = job.args = None
+        if self.newest == thread:
+            self.newest = 0
         self.free += 1
         self.busy -= 1
         if job.lane is not None:
@@ -230,18 +258,49 @@ cdef class LeaderFollowers:
         while self.poller.get() >= 0:  # In a forked child, it is not.
             if self.free < STANDING and not self.is_closed:
                 self.recruit()  # Before a job is taken, so that the new thread cannot overtake it.
-            if self.ready:
-                return self.ready.popleft()
+            if self.newest and now() < self.newest_start + SLOW_SECONDS and not self.is_closed:
+                if not self.has_standby:
+                    self.stand_by()
+                elif not self.sleep():
+                    break
+                continue
+            if (job := self.take_job()) is not None:
+                return job
             if self.is_closed:
                 break
-            job = self.read_hot()
-            if job is not None:
-                return job
             if self.hot and not self.is_spinning and (self.spin() or self.cool()):
                 continue
-            if not (self.ready or self.is_closed or self.sleep()):
+            if not (self.ready or self.deferred or self.is_closed or self.sleep()):
                 break
         return None
+
+    cdef Job take_job(self):
+        """Requests are read even while jobs are ready, or one caller would shut out the others."""
+        if self.deferred and now() > self.deferred_at + MAX_DEFERRAL_SECONDS:
+            self.ready.extend(self.deferred)
+            self.deferred.clear()
+        cdef Job job = None if self.is_closed else self.read_hot()
+        if not self.ready:
+            return self.deferred.popleft() if job is None and self.deferred else job
+        if job is not None:
+            self.ready.append(job)
+        return self.ready.popleft()
+
+    cdef stand_by(self):
+        """Sleep for as long as another thread keeps starting jobs. It looks after all the work."""
+        cdef uint32_t calls = self.standby_calls
+        cdef double until
+        self.has_standby = True
+        self.free -= 1
+        if not self.free:  # Some thread must sleep in the poller.
+            self.recruit()
+        with nogil:
+            while load32(&self.standby_calls) == calls:
+                if (until := self.newest_start + SLOW_SECONDS) <= now():
+                    break
+                futex_wait(&self.standby_calls, calls, until)
+        self.free += 1
+        self.has_standby = False
 
     cdef Job read_hot(self):
         cdef Source source
@@ -262,8 +321,8 @@ cdef class LeaderFollowers:
         cdef Watched watched = Watched(NULL, 0, &self.news, self.news)
         cdef list channels = []
         cdef bint came
-        if self.ready or self.spinner.is_resting():
-            return bool(self.ready)
+        if self.ready or self.deferred or self.spinner.is_resting():
+            return bool(self.ready or self.deferred)
         for source in self.hot:
             if not (source.is_being_read or source.connection.is_closed()):
                 source.connection.disarm()
@@ -317,8 +376,8 @@ cdef class LeaderFollowers:
     cdef void hand_over(self) noexcept:
         """This thread is about to be busy. See to it that no work waits for it."""
         cdef Source source
-        cdef bint has_work = bool(self.ready)
-        if self.is_summoned or load32(&self.waking):
+        cdef bint has_work = self.ready or self.deferred
+        if self.has_standby or self.is_summoned or load32(&self.waking):
             return
         for source in self.hot:
             if self.is_spinning:

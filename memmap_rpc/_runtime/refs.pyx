@@ -1,7 +1,7 @@
 """Refs: handles to values that stay with their owners."""
 
 from memmap_rpc._codec import ByValue
-from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.failures import Failure, overdue
 
 UNSET_TIMEOUT = -1.0
 
@@ -67,5 +67,5 @@ cdef class Ref:
             return type(cause)(*cause.args)
         return RuntimeError(
             f"RRef creation via rpc.remote() timed out: the RPC ran for more than set timeout "
-            f"({round(self._timeout * 1000)} ms)."
+            f"({round(self._timeout * 1000)} ms). {overdue(self._owner.name, *cause.args)}"
         )

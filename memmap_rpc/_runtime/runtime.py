@@ -8,10 +8,12 @@ import os
 import secrets
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from memmap_rpc import _net as net
 from memmap_rpc._codec import Delivery
+from memmap_rpc._memory import call_listers
 from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.host import Host
@@ -148,6 +150,12 @@ class Runtime:
         """Whether a call of this worker's is unanswered, or its callbacks are still running."""
         return any(p.is_waiting() for p in list(self._peers.values())) or self.callbacks.is_busy
 
+    def activity(self) -> Iterator[tuple[str, str, str, float]]:
+        yield from self._server.activity()
+        for peer in list(self._peers.values()):
+            for function, made_at in peer.calls_in_flight():
+                yield "waiting", function, peer.name, made_at
+
     def close(self, deadline: float) -> None:
         """Fail the calls in flight, and wait until `deadline` for running functions."""
         if self.is_closed:
@@ -196,3 +204,4 @@ def _leave_to_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
+call_listers.append(lambda: [c for r in list(_running) if not r.is_closed for c in r.activity()])

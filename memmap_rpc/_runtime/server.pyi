@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from memmap_rpc._runtime.runtime import Runtime
 class Server:
     inboxes: set[Inbox]
     def __init__(self, runtime: Runtime) -> None: ...
+    def activity(self) -> Iterator[tuple[str, str, str, float]]: ...
 
 def write_back_error(done: Any) -> Exception | None: ...
 def execute(
-    request: Delivery, carried: Sequence[torch.Tensor] = (), relay: Callable[..., Any] | None = None
+    request: Delivery,
+    carried: Sequence[torch.Tensor] = (),
+    relay: Callable[..., Any] | None = None,
+    takes_tickets: bool = False,
 ) -> Any: ...

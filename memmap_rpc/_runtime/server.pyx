@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from types import CoroutineType
+import time
+from types import CoroutineType, FunctionType
 
 import torch
 
@@ -15,14 +16,16 @@ from memmap_rpc._runtime.execution import ASYNC_MARK, Later, later
 from memmap_rpc._runtime.failures import Failure, text_of
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._runtime.tracing import Scope
-from memmap_rpc._util import deadlines
+from memmap_rpc._util import deadlines, private
 from memmap_rpc.errors import OutOfMemoryError, PeerError, SharingError
 
 from memmap_rpc._codec.entries cimport Encoded
 from memmap_rpc._codec.packing cimport Message, pack
 from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._codec.values cimport decode_at, encode
+from memmap_rpc._runtime.batching cimport Ticket, ticket_maker
 from memmap_rpc._runtime.inbox cimport Inbox
+from memmap_rpc._runtime.naming cimport name_of
 from memmap_rpc._runtime.owned cimport Owned, Table
 
 cdef int SERVICE = kinds.SERVICE, REMOTE = kinds.REMOTE, FETCH = kinds.FETCH, AWAIT = kinds.AWAIT
@@ -30,19 +33,22 @@ cdef int STORE = kinds.STORE, FILL = kinds.FILL, FORK = kinds.FORK, AUDIT = kind
 cdef int VOID = kinds.VOID, RESULT = kinds.RESULT, CREATED = kinds.CREATED
 # Dropping one of these runs none of the program's code.
 cdef set INERT = {type(None), bool, int, float, str, bytes, torch.Tensor, SharedTensor, Context}
-cdef object is_grad_enabled = torch.is_grad_enabled
+cdef object is_grad_enabled = torch.is_grad_enabled, is_profiling = private.is_profiling
 
 
-cpdef execute(Delivery request, carried=(), relay=None):
-    """The function's result, or a Later. With `relay`, the call is `relay(func, args, kwargs)`."""
+cpdef execute(Delivery request, carried=(), relay=None, bint takes_tickets=False):
+    """The result, a Later or a Ticket. With `relay`, the call is `relay(func, args, kwargs)`."""
     try:
         try:
             call = <tuple?>request.load(carried)
         except Exception as error:
             raise _unpickling_failure(error) from error
         func, args, kwargs = call[0], call[1], call[2]
+        request.function = name_of(func, args)
         if len(call) > 3:
             relay = request.scope = Scope(*call[3:])
+        if takes_tickets and type(func) is FunctionType and func.__dict__:
+            func = ticket_maker(func) or func
         result = func(*args, **kwargs) if relay is None else relay(func, args, kwargs)
         if request.shared:
             request.check_shared()
@@ -76,14 +82,25 @@ def _unpickling_failure(error):
 
 
 cdef class Server:
-    cdef object _runtime, _host, _where
+    cdef object _runtime, _host
+    cdef readonly str where
     cdef Table _table
     cdef list _freed
     cdef readonly set inboxes
 
     def __init__(self, runtime):
         self._runtime, self._host, self._table = runtime, runtime.host, runtime.table
-        self._where, self._freed, self.inboxes = self._host.describe(runtime.name), [], set()
+        self.where, self._freed, self.inboxes = self._host.describe(runtime.name), [], set()
+
+    def activity(self):
+        """The calls that have been read and not yet answered, as `stats` lists them."""
+        cdef Inbox inbox
+        for inbox in list(self.inboxes):
+            for request in list(inbox.requests):
+                if request.kind != SERVICE:
+                    function = request.function or request.function_name() or "?"
+                    state = "queued" if request.is_queued else "running"
+                    yield state, function, self._sender(inbox).name, request.arrived_at
 
     def on_closed(self, Inbox inbox):
         self.inboxes.discard(inbox)
@@ -142,6 +159,9 @@ cdef class Server:
             return self._fetch(inbox, request)
         if self._runtime.is_closed:
             return None
+        if request.is_queued:
+            inbox.dequeue(request)
+        inbox.note_start(request)
         if not is_grad_enabled():  # An earlier call left it so on this thread.
             torch.set_grad_enabled(True)
         try:
@@ -149,11 +169,17 @@ cdef class Server:
                 if type(request.refs) is Failure:
                     raise request.refs.exception()
                 self._host.await_refs(request.refs)
-            result = execute(request, (), None if kind == SERVICE else self._host.relay)
+            relay = None if kind == SERVICE else self._host.relay
+            if kind != SERVICE and is_profiling():
+                result = _execute_profiled(request, relay)
+            else:
+                result = execute(request, (), relay, True)
             if type(result) is CoroutineType:
-                result = Later(coroutines.start(result, request.scope, self._where))
+                result = Later(coroutines.start(result, request.scope, self.where))
         except BaseException as error:
-            result = Failure.reported(error, self._where)
+            result = Failure.reported(error, self.where)
+        if type(result) is Ticket:
+            return self._hand_in(inbox, request, result)
         if type(result) is Later:
             result.future.add_done_callback(functools.partial(self._finish, inbox, request))
             return None
@@ -166,7 +192,18 @@ cdef class Server:
 
     def _finish(self, Inbox inbox, Delivery request, done):
         """Answer for an `async_execution` function, in the thread that completes its future."""
-        result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self._where)
+        result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self.where)
+        return self._finish_with(inbox, request, result)
+
+    cdef _hand_in(self, Inbox inbox, Delivery request, Ticket ticket):
+        """A call counts as queued until its batch has ended."""
+        inbox.enqueue(request)
+        ticket.server, ticket.inbox, ticket.request = self, inbox, request
+        ticket.hand_in(inbox.pool, inbox.lane if inbox.lane.limit == 1 else None)
+
+    def _finish_with(self, Inbox inbox, Delivery request, result):
+        if request.is_queued:
+            inbox.dequeue(request)
         if request.kind == REMOTE:
             return self._conclude(inbox, request, [result], (), False)
         reply, refs = self._reply(inbox, request, result)
@@ -190,10 +227,11 @@ cdef class Server:
         self._answer(inbox, request, answer, refs, False, True)
 
     cdef _answer_with(self, Inbox inbox, Delivery request, error):
-        failure = Failure.kept(error, self._where)
+        failure = Failure.kept(error, self.where)
         return [failure] if request.kind == REMOTE else self._reply(inbox, request, failure)[0]
 
     cdef _answer(self, Inbox inbox, Delivery request, answer, refs, bint is_last, bint had_loans):
+        inbox.requests.discard(request)
         if request.kind != REMOTE:
             return self._send(inbox, answer, refs, is_last)
         cdef Owned owned = request.target
@@ -236,27 +274,43 @@ cdef class Server:
                 encoded, kind = host.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
                 reply = pack(encoded, policy)
         except OutOfMemoryError as error:
-            encoded, kind = encode(Failure.kept(error, self._where)), RESULT
+            encoded, kind = encode(Failure.kept(error, self.where)), RESULT
             reply = pack(encoded, policy)
         except BaseException as error:
-            encoded, kind = encode(Failure.of(error, where=self._where)), RESULT
+            encoded, kind = encode(Failure.of(error, where=self.where)), RESULT
             reply = pack(encoded, policy)
         reply.kind, reply.id = kind, request.id
         return reply, encoded.refs
 
     cdef _send(self, Inbox inbox, Message reply, refs, bint is_last):
+        """A caller that does not read its replies may hold up only the threads of its own calls."""
         items = ()
         try:
             if refs:
                 items = handover.hand_over(refs, self._sender(inbox), None)
                 reply.note = encode(items).payload
-            inbox.answer(reply, is_last)
+            if is_last and inbox.lane.limit > 1 and not inbox.outbox.running:
+                inbox.answer(reply, True)
+            elif not inbox.try_answer(reply, is_last):
+                inbox.pool.submit(self._send_late, (inbox, reply, items), inbox.outbox)
+                while is_last and inbox.lane.limit > 1 and inbox.outbox.running:
+                    time.sleep(0.001)
         except Exception as error:
-            handover.take_back(items, self._runtime)
-            refusal = pack(encode(Failure.of(error, where=self._where)), Policy(far=inbox.is_far))
-            refusal.kind, refusal.id = RESULT, reply.id
-            with contextlib.suppress(*net.ENDED):  # The caller is gone.
-                inbox.answer(refusal, False)
+            failure = Failure.of(error, where=self.where)
+            inbox.pool.submit(self._refuse, (inbox, reply, items, failure))
+
+    def _send_late(self, Inbox inbox, Message reply, items):
+        try:
+            inbox.answer(reply, False)
+        except Exception as error:
+            self._refuse(inbox, reply, items, Failure.of(error, where=self.where))
+
+    def _refuse(self, Inbox inbox, Message reply, items, failure):
+        handover.take_back(items, self._runtime)
+        refusal = pack(encode(failure), Policy(far=inbox.is_far))
+        refusal.kind, refusal.id = RESULT, reply.id
+        with contextlib.suppress(*net.ENDED):  # The caller is gone.
+            inbox.answer(refusal, False)
 
     cdef _sender(self, Inbox inbox):
         if inbox.sender is None:
@@ -274,6 +328,11 @@ cdef class Server:
         unopened = [handover.tokens_in(_decoded(note)) for note in list(giver.unopened.values())]
         arrived = set().union(*unopened, owner.held)
         owner.tell(VOID, [gift for gift in gifts if gift[1] not in arrived], deadlines.NEVER)
+
+
+cdef _execute_profiled(Delivery request, relay):
+    with torch.profiler.record_function(f"memmap_rpc::serve#{request.function_name() or 'call'}"):
+        return execute(request, (), relay, True)
 
 
 cdef Message _created(Delivery request):

@@ -16,6 +16,7 @@ from memmap_rpc._codec import Dialect, Encoded, Message, encode, is_same_memory,
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.client import Token
+from memmap_rpc._runtime.naming import name_of
 from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc.errors import MemmapRpcError
 
@@ -38,6 +39,7 @@ def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float)
     trial = encode(call, dialect)
     encoded = _traced(context, is_on, trial, lambda trace: (*call, trace, hold), dialect)
     message = pack(encoded, policy, to.device_map)
+    message.function = name_of(*call[:2])
     if message.regions and is_on:
         data = [entry for entry in encoded.entries if not entry.needs_grad]
         context.note_shared(entry.tensor for entry in data if is_same_memory(entry, policy))

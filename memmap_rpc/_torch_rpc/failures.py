@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from memmap_rpc._runtime import CallFuture, Failure, fail, gone
+from memmap_rpc import errors
+from memmap_rpc._runtime import CallFuture, Failure, fail, gone, overdue
 from memmap_rpc._torch_rpc import internals
-from memmap_rpc.errors import BrokenError
 
 
 def for_torch(value: Any) -> Any:
@@ -36,30 +37,53 @@ def is_callees(error: Exception) -> bool:
     return "On WorkerInfo(" in str(error)
 
 
-def named(error: Exception, callee: str) -> BrokenError:
-    """TensorPipe reports a dead worker as a bare "end of file". Say who it was."""
-    return BrokenError(f"{gone(callee)} TensorPipe says: {error}")
+def explained(error: Exception, callee: str, function: str | None = None) -> Exception:
+    """An error of TensorPipe's as a direct call would give it, or else that error itself."""
+    text = str(error)
+    if is_lost_connection(error):  # It is reported as a bare "end of file".
+        return errors.BrokenError(f"{gone(callee)} TensorPipe says: {error}")
+    if kind := _our_class(error):
+        return kind(text)
+    if "RPC ran for more than set timeout" in text and not is_callees(error):
+        return (
+            error if "The call " in text else RuntimeError(f"{text}. {overdue(callee, function)}")
+        )
+    return error
+
+
+def _our_class(error: Exception) -> type[Exception] | None:
+    """Torch's futures turn an error into a RuntimeError, whose text starts with its class."""
+    kind = getattr(errors, str(error).partition(":")[0], None)
+    return kind if isinstance(kind, type) and issubclass(kind, errors.MemmapRpcError) else None
 
 
 def naming(to: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that deals over TensorPipe with `to`, a worker or an RRef of its."""
+    return naming_call(to, None, functools.partial(function, *args, **kwargs))
+
+
+def naming_call(to: Any, function: str | None, wait: Callable[[], Any]) -> Any:
     try:
-        return function(*args, **kwargs)
+        return wait()
     except RuntimeError as error:
-        if is_lost_connection(error):
-            name = to.owner_name() if hasattr(to, "owner_name") else internals.worker_info(to).name
-            raise named(error, name) from None
-        raise
+        if not (is_lost_connection(error) or _our_class(error) or "set timeout" in str(error)):
+            raise
+        name = to.owner_name() if hasattr(to, "owner_name") else internals.worker_info(to).name
+        if explained(error, name, function) is error:
+            raise
+        raise explained(error, name, function) from None
 
 
-def forward(source: Any, target: torch.futures.Future[Any], callee: str) -> None:
-    """Complete `target` as TensorPipe's future `source` completes, but name a dead callee."""
+def forward(
+    source: Any, target: torch.futures.Future[Any], callee: str, function: str | None = None
+) -> None:
+    """Complete `target` as TensorPipe's future `source` completes, but explain a failure."""
 
     def complete(done: Any) -> None:
         try:
             value = done.wait()
         except Exception as error:
-            fail(target, named(error, callee) if is_lost_connection(error) else error)
+            fail(target, explained(error, callee, function))
         else:
             target.set_result(value)
 

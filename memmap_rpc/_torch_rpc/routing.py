@@ -9,7 +9,7 @@ import torch
 
 from memmap_rpc._codec import CarrierNeededError
 from memmap_rpc._memory import totals
-from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, async_target, choice, kinds
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, async_target, choice, kinds, name_of
 from memmap_rpc._torch_rpc import failures, fetching, internals, operators, tensorpipe
 from memmap_rpc._torch_rpc.group import state
 from memmap_rpc._torch_rpc.tensorpipe import Request
@@ -55,11 +55,11 @@ def invoke_rpc(
             return result
         totals.tensorpipe_calls += 1
         if blocking:
-            result = failures.naming(to, result.wait)
+            result = failures.naming_call(to, name_of(func, args), result.wait)
         # A future of ours could neither have a static type nor wait for CUDA streams.
         elif not (is_script or builtin or torch.cuda.is_initialized()):
             theirs, result = result, CallFuture()
-            failures.forward(theirs, result, internals.worker_info(to).name)
+            failures.forward(theirs, result, internals.worker_info(to).name, name_of(func, args))
     return _Done((result,)) if blocking else result
 
 

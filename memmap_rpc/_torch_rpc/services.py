@@ -29,6 +29,7 @@ __all__ = [
     "is_far",
     "is_running",
     "rpc_async",
+    "serve",
     "worker_names",
 ]
 
@@ -59,6 +60,14 @@ def rpc_async(
         if future is not routing.NOT_SENT:
             return future
     return rpc.rpc_async(rank, func, args, kwargs, timeout)
+
+
+def serve(rank: int, func: Any, args: Any, timeout: float) -> Any:
+    """Start one of the library's own functions, which must not queue behind the program's."""
+    group = state.group
+    if group is None or group.closing or (member := group.member(rank)) is None or not member.peer:
+        return rpc.rpc_async(rank, func, args, None, timeout)
+    return member.peer.serve(func, args, timeout)
 
 
 def incarnation(rank: int) -> int:

@@ -27,6 +27,7 @@ from memmap_rpc._runtime import (
     Token,
     choice,
     execute,
+    name_of,
     write_back_error,
 )
 from memmap_rpc._torch_rpc import failures, internals
@@ -168,7 +169,9 @@ def call(to: Any, member: Member, request: Request, timeout: float, is_async: bo
     future.add_done_callback(functools.partial(_end_loans, loans))
     if torch.cuda.is_initialized():  # A future of ours could not wait for CUDA streams.
         return future
-    failures.forward(future, after_loans := CallFuture(), to.name)
+    failures.forward(
+        future, after_loans := CallFuture(), to.name, name_of(request.func, request.args)
+    )
     return after_loans
 
 

@@ -51,10 +51,7 @@ def barrier(
     if awaited is not None:
         awaited.set_result(None)
     try:
-        calls = [
-            rpc.rpc_async(rank, _until_reached, (members, number), timeout=timeout)
-            for rank in ranks
-        ]
+        calls = [rpc.serve(rank, _until_reached, (members, number), timeout) for rank in ranks]
         results_of(calls, lambda index: f"{names[ranks[index]]} did not reach the barrier")
     except BaseException:
         arrivals.has_failed = True

@@ -19,6 +19,9 @@ class Appender:
         previous: int = -1,
         kind: int = ...,
     ) -> int: ...
+    def runs(
+        self, values: list[Any], leaves_for: Any, timeout: float | None, ends: Array
+    ) -> Array: ...
     def many(
         self,
         values: list[Any],

@@ -18,7 +18,7 @@ from memmap_rpc._codec.entries cimport Entry
 from memmap_rpc._memory.waits cimport add64, load64, now, replace64, store64, write_fence
 from memmap_rpc.replay cimport stamps, tree
 from memmap_rpc.replay.ring cimport Column, Links, Ring
-from memmap_rpc.replay.stamps cimport key_of, kind_of, stamp_of
+from memmap_rpc.replay.stamps cimport key_of, kind_of, stamp_of, writer_of
 
 from memmap_rpc._memory import SharedTensor
 from memmap_rpc._util import deadlines
@@ -29,6 +29,7 @@ cdef enum:
     COPY_WITH_GIL = 1 << 16
     ONE_ROW = -1
     ANY_COUNT = -2
+    ROW_BEFORE = -2  # In place of the key of a row's previous one, if that is in the same call.
 
 cdef object Tensor = torch.Tensor, ndarray = np.ndarray, float64 = np.float64
 
@@ -173,6 +174,13 @@ cdef class Appender:
             PyMem_Free(job.inputs)
         return key
 
+    def runs(self, list values, leaves_for, timeout, ends):
+        """As `many`, but each row for which `ends` is true is the last of a run."""
+        ends = np.append(ends[: len(ends) - 1], True)
+        previous = np.where(np.roll(ends, 1), -1, <int>ROW_BEFORE)
+        kinds = np.where(ends, LAST, STEP).astype(np.uint8)
+        return self.many(values, leaves_for, timeout, previous, kinds)
+
     def many(self, list values, leaves_for, timeout, previous=None, kinds=None):
         """Write stacked rows, and return their keys. `leaves_for` takes their number."""
         cdef int64_t rows = ANY_COUNT if kinds is None else len(kinds)
@@ -242,7 +250,7 @@ cdef class Appender:
             ring.check_open()
             for slot in range(ring.capacity):
                 stamp = load64(ring.stamps + slot)
-                if kind_of(stamp) != stamps.WRITING or not ring.is_alive(key_of(stamp)):
+                if kind_of(stamp) != stamps.WRITING or not ring.is_alive(writer_of(stamp)):
                     return
             time.sleep(pause := min(2 * pause, 0.01))
         raise TimeoutError(f"After {timeout:g} s, suspended writers still have every slot.")
@@ -265,7 +273,9 @@ cdef class Appender:
             key += claimed + (claimed < limit)
 
     cdef bint claim(self, uint64_t slot, uint64_t key, uint64_t* known) noexcept nogil:
-        cdef uint64_t stamp = load64(self.ring.stamps + slot), other = key_of(stamp)
+        cdef uint64_t stamp = load64(self.ring.stamps + slot), other = writer_of(stamp)
+        if key < load64(&self.ring.counters.horizon):
+            return False
         if kind_of(stamp) == stamps.WRITING:
             if other != known[0] and other != known[1]:
                 known[self.ring.is_alive(other)] = other
@@ -283,6 +293,10 @@ cdef class Appender:
         cdef Py_ssize_t index
         cdef int64_t previous
         cdef int kind
+        cdef uint64_t claim = stamp_of(self.ring.writer, stamps.WRITING)
+        if key < load64(&self.ring.counters.horizon):
+            self.give_up(slot, count)
+            return
         write_fence()
         if self.ring.has_priorities:  # No sampler should be led here while the copy lasts.
             for i in range(count):
@@ -293,6 +307,7 @@ cdef class Appender:
             job.keys[first + i] = key + i
             if job.kinds != NULL:
                 previous, kind = job.previous[first + i], job.kinds[first + i]
+                previous = job.keys[first + i - 1] if previous == ROW_BEFORE else previous
             else:
                 previous = job.keys[first + i - 1] if first + i else -1
                 kind = stamps.LAST if first + i + 1 == job.count else stamps.STEP
@@ -302,11 +317,26 @@ cdef class Appender:
             if self.ring.has_priorities and kind != stamps.FINAL:
                 leaf = leaf if job.leaves == NULL else job.leaves[first + i]
                 store64(self.ring.leaves + slot + i, tree.as_bits(leaf) & tree.mask_of(0) | lap)
-            store64(self.ring.stamps + slot + i, stamp_of(key + i, kind))
+            if not replace64(self.ring.stamps + slot + i, claim, stamp_of(key + i, kind)):
+                if job.kinds == NULL and i:
+                    store64(&links[i - 1].next, ~(key + i - 1))
+                self.give_up(slot + i, count - i)
+                count = i
+                break
             if previous >= 0 and (job.kinds != NULL or i == 0):  # This fails if that row is gone.
                 links_before = self.ring.links + <uint64_t>previous % self.ring.capacity
                 replace64(&links_before.next, ~<uint64_t>previous, key + i)
         job.done += count
+        if count:
+            self.ring.refresh_trees(slot, slot + count - 1)
+
+    cdef void give_up(self, uint64_t slot, uint64_t count) noexcept nogil:
+        """Empty slots that this process has claimed under keys that have been sealed."""
+        cdef uint64_t each
+        for each in range(slot, slot + count):
+            if self.ring.has_priorities:
+                store64(self.ring.leaves + each, 0)
+            store64(self.ring.stamps + each, stamps.EMPTY)
         self.ring.refresh_trees(slot, slot + count - 1)
 
 

@@ -133,7 +133,7 @@ class ReplayBuffer:
         Args:
             envs: A gymnasium vector env, or the number of environments in each batch.
             autoreset: "NextStep", "SameStep" or "Disabled". By default it is the env's own mode.
-                With only a number, every row that is added counts as a step.
+                With only a number, it must be given.
         """
         self._table.ring.check_open()
         if envs is not None:
@@ -148,6 +148,7 @@ class ReplayBuffer:
         batch_size: int,
         *,
         slice_len: int | None = None,
+        pad: bool = False,
         by_priority: bool = False,
         replace: bool = True,
         beta: float = 0.4,
@@ -160,6 +161,7 @@ class ReplayBuffer:
         Args:
             slice_len: Draw windows of this many consecutive rows of one episode or one `extend`
                 call instead, evenly over all such windows.
+            pad: A window may run past the end of its episode. It has zeros and the key -1 there.
             by_priority: Draw each window by the priority of its first row.
             replace: If False, no row or window is drawn twice, and the call waits for enough.
             beta: The exponent of the importance weights.
@@ -167,7 +169,7 @@ class ReplayBuffer:
         """
         seed = sampling.seed_from(generator)
         return self._table.sample(
-            batch_size, seed, slice_len, by_priority, replace, beta, out, timeout
+            batch_size, seed, slice_len, by_priority, replace, beta, out, timeout, pad
         )
 
     @never_traced
@@ -181,14 +183,13 @@ class ReplayBuffer:
     ) -> Iterator[Sample]:
         """One shuffled pass over the rows that can be drawn now. The last batch may be smaller.
 
-        It leaves out rows whose keys are below `since`, and any that is overwritten too soon.
+        With `since` one above the highest key of the last pass, every row comes in exactly one
+        pass, unless it is overwritten too soon. This waits until there is such a row.
         """
         size, seed = checks.whole("batch_size", batch_size, 1), sampling.seed_from(generator)
-        ring, sampler = self._table.ring, self._table.sampler
-        since = checks.whole("since", since, 0)
-        ring.wait(sampler.why_not_draw, checks.seconds(timeout))
-        keys = sampler.keys()
-        return sampler.batches(np.random.default_rng(seed).permutation(keys[keys >= since]), size)
+        sampler = self._table.sampler
+        keys = sampler.new_keys(checks.whole("since", since, 0), checks.seconds(timeout))
+        return sampler.batches(np.random.default_rng(seed).permutation(keys), size)
 
     @never_traced
     def update_priority(self, key: Any, priority: Any) -> int:

@@ -81,7 +81,7 @@ cdef class Gatherer:
         free(self.spans)
         free(self.outputs)
 
-    def starts(self, uint64_t length):
+    def starts(self, uint64_t length, bint pads=False):
         """The first key of every window of this length, by a scan of the whole ring."""
         cdef uint64_t filled = self.ring.filled(), slot, found = 0
         keys = empty(filled + 1, int64)
@@ -97,12 +97,14 @@ cdef class Gatherer:
                     room[found] = key_of(row.stamp)
                     found += self.resolve(row, sources)
                 elif not self.go_back(&before) or before.stamp == row.stamp:
-                    found += self.starts_from(row, length, sources, &room[found], filled - found)
+                    found += self.starts_from(
+                        row, length, pads, sources, &room[found], filled - found
+                    )
         free(sources)
         return keys[:found]
 
     cdef uint64_t starts_from(
-        self, Source row, uint64_t length, Source* sources, int64_t* keys, uint64_t room
+        self, Source row, uint64_t length, bint pads, Source* sources, int64_t* keys, uint64_t room
     ) noexcept nogil:
         """Walk through one episode. Of each run of steps that can be drawn, keep the starts."""
         cdef uint64_t kept = 0, run = 0
@@ -112,6 +114,8 @@ cdef class Gatherer:
                 run += 1
             else:
                 kept, run = kept + max(run + 1, length) - length, 0
+            if kind_of(row.stamp) != stamps.STEP and pads:
+                return kept + run
             if kind_of(row.stamp) != stamps.STEP or not self.go_on(&row):
                 break
         return kept + max(run + 1, length) - length
@@ -192,6 +196,14 @@ cdef class Gatherer:
                 return False
         return True
 
+    cdef void pad(self, char** targets, uint64_t at, uint64_t count) noexcept nogil:
+        cdef Py_ssize_t index
+        cdef size_t nbytes
+        for index in range(self.output_count):
+            nbytes = self.outputs[index].nbytes
+            nbytes *= 1 if self.outputs[index].column == NULL else self.outputs[index].count
+            memset(targets[index] + at * nbytes, 0, count * nbytes)
+
     cdef void prefetch_row(self, uint64_t slot) noexcept nogil:
         cdef Py_ssize_t index
         cdef size_t line, start
@@ -218,6 +230,7 @@ cdef class Batch:
     cdef Ring ring
     cdef uint64_t count, length, random
     cdef double beta  # Negative if rows are drawn evenly.
+    cdef bint pads  # A window may run past the end of its episode.
     cdef char** targets
     cdef Source* sources
     cdef Source* window
@@ -228,13 +241,13 @@ cdef class Batch:
 
     def __cinit__(
         self, Gatherer gatherer, uint64_t count, uint64_t length, list targets, double beta,
-        bint is_distinct,
+        bint is_distinct, bint pads=False,
     ):
         """`targets` may have arrays to fill in place of new ones."""
         cdef Py_ssize_t index
         cdef tuple batch = (<object>count, <object>length)[: 2 if length else 1]
         self.gatherer, self.ring, self.arrays = gatherer, gatherer.ring, []
-        self.count, self.length, self.beta = count, length or 1, beta
+        self.count, self.length, self.beta, self.pads = count, length or 1, beta, pads
         self.keys, self.weights = empty(batch, int64), empty(count, float32)
         self.key_data = <int64_t*>_address(self.keys)
         self.weight_data = <float*>_address(self.weights)
@@ -307,6 +320,7 @@ cdef class Batch:
     cdef bint add(self, Source row, int64_t* visits) noexcept nogil:
         cdef uint64_t at = self.filled * self.length, i, key = key_of(row.stamp)
         cdef uint64_t* entry = NULL
+        cdef uint64_t steps = self.length
         cdef double weight = 1, leaf, least
         if not is_row(row.stamp):
             return False
@@ -326,16 +340,22 @@ cdef class Batch:
         self.window[0] = row
         for i in range(1, self.length):
             visits[0] += 1
+            if kind_of(row.stamp) != stamps.STEP and self.pads:
+                steps = i
+                break
             if kind_of(row.stamp) != stamps.STEP or not self.gatherer.go_on(&row):
                 return False
             self.window[i] = row
             self.gatherer.prefetch_row(row.slot)
-        for i in range(self.length):
+        for i in range(steps):
             if not self.gatherer.resolve(self.window[i], self.sources):
                 return False
             if not self.gatherer.copy(self.sources, self.targets, at + i):
                 return False
             self.key_data[at + i] = key_of(self.window[i].stamp)
+        if steps < self.length:
+            self.gatherer.pad(self.targets, at + steps, self.length - steps)
+            memset(self.key_data + at + steps, 0xFF, 8 * (self.length - steps))  # Each is -1.
         if entry != NULL:
             entry[0] = key + 1
         self.weight_data[self.filled] = weight

@@ -10,7 +10,8 @@ cdef struct Counters:  # This is a stored format. Writers and samplers each have
     uint64_t highest  # The largest leaf so far, as the bits of a float64.
     uint64_t reserved  # In a sparse file, this many slots have disk space.
     uint64_t writers  # How many numbers have been given to writers.
-    uint64_t unused[2]
+    uint64_t horizon  # No further row may appear under a key below this: see `Ring.seal`.
+    uint64_t unused
     uint64_t sampled
     uint64_t unused_too[7]
     uint64_t stopped

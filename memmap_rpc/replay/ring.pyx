@@ -10,6 +10,11 @@ middle of a copy wakes up in slots that are still its own. A dead writer's slots
 
 A reader reads a stamp, copies the row, and reads the stamp again. Keys never repeat, so the copy is
 whole if the stamp is unchanged.
+
+Rows may appear out of the order of their keys. A reader that goes through the keys in order *seals*
+those that it has passed. It raises the horizon, and then marks the slots that are being written. A
+writer claims a slot, and then reads the horizon. So a late writer finds either the horizon or the
+mark, and writes its row again under a new key.
 """
 
 import os
@@ -26,7 +31,7 @@ from memmap_rpc._memory.waits cimport (
     add32, add64, futex_wait, futex_wake, load32, load64, now, prefetch, replace64, store64,
 )
 from memmap_rpc.replay cimport tree
-from memmap_rpc.replay.stamps cimport WRITING, holds, is_row, key_of, kind_of
+from memmap_rpc.replay.stamps cimport WRITING, holds, is_row, key_of, kind_of, too_late, writer_of
 
 from memmap_rpc._memory import LOCKS_PER_REGION, Locks
 from memmap_rpc._util import checks, deadlines
@@ -218,6 +223,21 @@ cdef class Ring:
     def ask_for_pause(self, bint is_wanted):
         """A reader that writers keep overtaking may delay them, each time by 0.1 s at most."""
         store64(&self.counters.pausing, is_wanted)
+
+    def seal(self, uint64_t start, uint64_t end):
+        """Let no further row appear under these keys. Writers that are at work get a moment."""
+        cdef uint64_t key, stamp, horizon = load64(&self.counters.horizon)
+        cdef uint64_t* word
+        cdef double patience_ends = now() + PAUSE_SECONDS
+        while horizon < end and not replace64(&self.counters.horizon, horizon, end):
+            horizon = load64(&self.counters.horizon)
+        for key in range(max(start, max(end, self.capacity) - self.capacity), end):
+            word = self.stamps + key % self.capacity
+            while kind_of(stamp := load64(word)) == WRITING and not stamp & too_late():
+                if now() < patience_ends and self.is_alive(writer_of(stamp)):
+                    time.sleep(20e-6)
+                else:
+                    replace64(word, stamp, stamp | too_late())
 
     # The rate limit. The lead is how many sampled rows the writers are ahead.
 

@@ -37,6 +37,7 @@ class Request(NamedTuple):
     targets: list[Array | None] | None
     beta: float
     is_distinct: bool
+    pads: bool = False
 
 
 def seed_from(generator: Any) -> int:
@@ -53,6 +54,8 @@ class Sampler:
     def __init__(self, ring: Ring) -> None:
         self._ring, self._plan = ring, ring.description.plan
         self._gatherer = Gatherer(ring, self._plan.spans, self._plan.outputs)
+        # Under the `since` that follows a pass: its keys that still lacked the steps after them.
+        self._put_off: dict[int, Array] = {}
 
     def sample(self, request: Request, seed: int, out: Any, timeout: float | None) -> Sample:
         shape = (request.size, request.length) if request.length else (request.size,)
@@ -76,6 +79,32 @@ class Sampler:
         if Batch(self._gatherer, 1, 0, None, EVENLY, False).guess(0) or len(self.keys()):
             return None
         return "no row can be drawn"
+
+    def new_keys(self, since: int, timeout: float | None) -> Array:
+        """Those of the next pass. A later one finds every other row from one past their highest."""
+        ring, found = self._ring, np.empty(0, np.int64)
+
+        def obstacle() -> str | None:
+            nonlocal found
+            if reason := ring.why_not_sample():
+                return reason
+            if ring.totals()["next"] > since and (found := self.keys()).max(initial=-1) >= since:
+                return None
+            return f"no row with a key of {since} or more can be drawn"
+
+        ring.wait(obstacle, timeout)
+        end = int(found.max()) + 1
+        start = max(since, end - ring.capacity)
+        ring.seal(start, end)
+        if np.count_nonzero(found >= start) < end - start:  # More may have appeared meanwhile.
+            found = self.keys()
+        is_due = (since <= found) & (found < end)
+        if self._plan.spans:
+            put_off = self._put_off.get(since, found[:0])
+            is_due |= np.isin(found, put_off)
+            wanted = np.append(put_off[put_off >= end - ring.capacity], np.arange(start, end))
+            self._put_off = {since: put_off, end: np.setdiff1d(wanted, found, assume_unique=True)}
+        return found[is_due]
 
     def batches(self, keys: Array, size: int) -> Iterator[Sample]:
         """These rows in their order, but for any that have been overwritten."""
@@ -127,7 +156,8 @@ class Sampler:
         deadline, is_overtaken = deadlines.after(timeout) + _OVERTAKEN_SECONDS, False
         try:
             while not deadlines.has_passed(deadline):
-                totals, starts = ring.totals(), self._gatherer.starts(request.length or 1)
+                totals = ring.totals()
+                starts = self._gatherer.starts(request.length or 1, request.pads)
                 starts, odds = self._odds(starts, request.beta)
                 if len(starts) < (request.size if request.is_distinct else 1):
                     return self._shortage(request, len(starts), totals)

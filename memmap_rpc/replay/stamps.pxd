@@ -13,6 +13,15 @@ cdef enum:
     FINAL  # What was seen after the last step. It is never drawn, and does not count as a row.
 
 
+cdef inline uint64_t too_late() noexcept nogil:
+    """A bit in the stamp of a slot that is being written. Its row must take another key."""
+    return <uint64_t>1 << 63
+
+
+cdef inline uint64_t writer_of(uint64_t stamp) noexcept nogil:
+    return (stamp & ~too_late()) >> 3
+
+
 cdef inline uint64_t stamp_of(uint64_t key, int kind) noexcept nogil:
     return key << 3 | kind
 

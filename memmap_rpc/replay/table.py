@@ -41,7 +41,10 @@ class Table:
         leaf = None if priority is None else priorities.leaf(description, priority)
         return self.appender.one(description.schema.values(item, "The row"), leaf, timeout)
 
-    def extend(self, items: Any, priority: Any, timeout: float | None) -> torch.Tensor:
+    def extend(
+        self, items: Any, priority: Any, timeout: float | None, ends: Any = None
+    ) -> torch.Tensor:
+        """`ends` says of each row whether a window must end with it."""
         description = self.description
         if description.derived:
             raise _needs_writer("extend")
@@ -49,6 +52,8 @@ class Table:
         leaves = None
         if priority is not None:
             leaves = functools.partial(priorities.leaves, description, priority)
+        if ends is not None and len(ends):
+            return torch.from_numpy(self.appender.runs(values, leaves, timeout, ends))
         return torch.from_numpy(self.appender.many(values, leaves, timeout))
 
     def sample(
@@ -61,20 +66,23 @@ class Table:
         beta: float = 0.4,
         out: Any = None,
         timeout: float | None = None,
+        pad: bool = False,
     ) -> Sample:
         description = self.description
         size = checks.whole("batch_size", batch_size, 1)
         length = 0
         if slice_len is not None:
             length = checks.whole("slice_len", slice_len, 1, description.capacity)
-        if not replace and size > (most := description.capacity - max(length - 1, 0)):
+        elif pad:
+            raise TypeError("pad has no meaning without slice_len.")
+        if not replace and size > (most := description.capacity - max(length - 1, 0) * (not pad)):
             raise ValueError(f"With replace=False, batch_size can be {most} at most, not {size}.")
         if by_priority:
             priorities.alpha_of(description)
         beta = checks.real("beta", beta)
         if description.alpha is None or (length and not by_priority):
             beta = sampling.EVENLY
-        request = sampling.Request(size, length, None, beta, not replace)
+        request = sampling.Request(size, length, None, beta, not replace, bool(pad))
         return self.sampler.sample(request, seed, out, checks.seconds(timeout))
 
     def update_priority(self, key: Any, priority: Any) -> int:

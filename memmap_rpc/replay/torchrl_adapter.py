@@ -189,7 +189,7 @@ class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
         if (data := self._transform.inv(tensordicts)) is None:
             return torch.zeros(0, dtype=torch.long)
         priority = None if update_priority is False else self._priorities(data)
-        keys: torch.Tensor = self._buffer.extend(self._fields(data), priority=priority)
+        keys = self._extend_rows(self._fields(data), priority, _trajectory_ends(data))
         data.set("index", expand_as_right(keys, data))
         return keys
 
@@ -213,6 +213,10 @@ class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
                 self._table.ring,
             )
             ring.set_leaves(keys, np.full(len(keys), ring.totals()["highest"]))
+
+    @never_traced
+    def _extend_rows(self, rows: Any, priority: Any, ends: Any) -> torch.Tensor:
+        return self._table.extend(rows, priority, None, ends)
 
     def _patiently(self, attempt: Callable[[float], T], timeout: Any, cancel_event: Any) -> T:
         deadline = deadlines.after(checks.seconds(timeout))
@@ -252,6 +256,21 @@ class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
         if priority is None or not len(data):
             return None
         return priority.reshape(len(data), -1).amax(1)
+
+
+def _trajectory_ends(data: Any) -> Any:
+    """Which rows of a collector's batch end a trajectory, if it says. A row may have many steps."""
+    if not len(data):
+        return None
+    ends = torch.zeros(len(data), dtype=torch.bool, device="cpu")
+    for name in ("done", "terminated", "truncated"):
+        if (flags := data.get(("next", name), None)) is not None:
+            ends |= flags.reshape(len(data), -1).any(1).cpu()
+    for key in (("collector", "traj_ids"), "traj_ids", "episode"):
+        if isinstance(ids := data.get(key, None), torch.Tensor):
+            ids = ids.reshape(len(data), -1).cpu()
+            ends[:-1] |= ids[:-1, -1] != ids[1:, 0]
+    return ends.numpy() if ends[:-1].any() else None
 
 
 def _path(key: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,30 @@ _MODES = ("NextStep", "SameStep", "Disabled")
 
 def resets_in_next_step(envs: Any, autoreset: Any) -> bool:
     """Whether the row that follows an episode's end is only a reset, and no step."""
-    if autoreset is None and hasattr(envs, "num_envs"):
+    if autoreset is None:
         # In gymnasium 1.2, all vector envs of one kind share their metadata.
         own = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
         autoreset = own or getattr(envs, "metadata", {}).get("autoreset_mode")
         if autoreset is None:
-            raise ValueError(f"This env does not name its mode. Give one of {_MODES} as autoreset.")
-    if (mode := getattr(autoreset, "value", autoreset)) not in (None, *_MODES):
+            raise ValueError(
+                f"Give one of {_MODES} as autoreset, since envs names no mode. "
+                'In gymnasium it is "NextStep" by default. With "Disabled", every row is a step.'
+            )
+    if (mode := getattr(autoreset, "value", autoreset)) not in _MODES:
         raise ValueError(f"autoreset must be an AutoresetMode or one of {_MODES}, not {mode!r}.")
     return bool(mode == "NextStep")
+
+
+def flag(name: str, value: Any) -> bool:
+    """Not its truth in Python, by which a dict or a list of several False is true."""
+    if type(value) is bool:
+        return value
+    if isinstance(value, Mapping) or (array := as_numbers((name,), value)).size != 1:
+        raise ValueError(
+            f"{name} must be one bool, not {value!r:.60}. For the batches of a vector env, use "
+            "buffer.writer(envs)."
+        )
+    return bool(array.any())
 
 
 def flags(name: str, value: Any, envs: int) -> Array:

@@ -49,13 +49,8 @@ class Writer:
         self, step: Any, terminated: Any, truncated: Any, final: Any, priority: Any, timeout: Any
     ) -> Any:
         description, appender = self._table.description, self._table.appender
-        try:
-            kind = TERMINAL if terminated else LAST if truncated else STEP
-        except (ValueError, RuntimeError):
-            raise ValueError(
-                "terminated and truncated must each be one bool. For the batches of a vector env, "
-                "use buffer.writer(envs)."
-            ) from None
+        is_last = vector_env.flag("truncated", truncated)
+        kind = TERMINAL if vector_env.flag("terminated", terminated) else LAST if is_last else STEP
         values = description.schema.values(step, "The step")
         leaf = None if priority is None else priorities.leaf(description, priority)
         last = self._final_row(final) if kind != STEP and description.plan.final_paths else None

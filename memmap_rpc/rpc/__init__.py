@@ -1,6 +1,13 @@
 """The API of `torch.distributed.rpc`, on memmap_rpc's own runtime. It needs none of torch's RPC."""
 
-from memmap_rpc._rpc.calls import get_rpc_timeout, get_worker_info, remote, rpc_async, rpc_sync
+from memmap_rpc._rpc.calls import (
+    get_rpc_timeout,
+    get_worker_info,
+    remote,
+    rpc_async,
+    rpc_sync,
+    wait_for_worker,
+)
 from memmap_rpc._rpc.lifetime import init_rpc, is_available, shutdown
 from memmap_rpc._rpc.optimizer import DistributedOptimizer
 from memmap_rpc._rpc.options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
@@ -30,4 +37,5 @@ __all__ = [
     "rpc_async",
     "rpc_sync",
     "shutdown",
+    "wait_for_worker",
 ]

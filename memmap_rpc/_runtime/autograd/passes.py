@@ -293,7 +293,8 @@ class Pass:
         try:
             event = self.events.get(timeout=self._timeout or None)
         except queue.Empty:
-            raise failures.timed_out(self._timeout) from None
+            more = "The backward pass was still waiting for a gradient."
+            raise failures.timed_out(self._timeout, more) from None
         if event is _Aborted:
             raise _Aborted
         if event is not None:

@@ -5,6 +5,7 @@ They join memmap_rpc's own group and, unless the program declines it or torch ha
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import os
@@ -39,6 +40,7 @@ def spawn(
     threads: int = 1,
     timeout: float | None = None,
     torch_rpc: bool = True,
+    restarts: int = 0,
 ) -> list[T]:
     """Call `fn(rank, *args)` in `world_size` new workers, and return the results by rank.
 
@@ -50,15 +52,16 @@ def spawn(
         threads: Each worker's `torch.set_num_threads`.
         timeout: Seconds after which all are ended and TimeoutError is raised.
         torch_rpc: Also start torch's RPC, if torch has it. `memmap_rpc.rpc` is always started.
+        restarts: So many times in all, a worker other than rank 0 that dies or raises is started
+            again. This needs `torch_rpc=False`.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}.")
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}.")
-    for name, count in (("world_size", world_size), ("threads", threads)):
-        if isinstance(count, bool):
-            raise TypeError(f"{name} must be an integer, not {count!r}.")
-        checks.whole(name, count, 1)
+    _check_counts(world_size=world_size, threads=threads)
+    if checks.whole("restarts", restarts, 0) and torch_rpc and enabling.has_torch_rpc():
+        raise ValueError("Torch's RPC cannot take in a restarted worker. Pass torch_rpc=False.")
     if timeout is not None:
         _require_seconds(timeout)
     if names is None:
@@ -69,11 +72,72 @@ def spawn(
         raise ValueError(f"names must be {world_size} different strings, not {names!r}.")
     if torch_rpc:
         enabling.check_torch_rpc()
-    is_enabled = choice.is_made and choice.settings.mode is not None
-    settings = dataclasses.asdict(choice.settings) if is_enabled else None
     with rendezvous_file() as rendezvous:
-        worker_args = (rendezvous, list(names), threads, settings, torch_rpc, fn, args)
-        return processes.launch(_worker, names, worker_args, timeout)
+        worker_args = (rendezvous, list(names), threads, _settings(), torch_rpc, fn, args)
+        return processes.launch(_worker, names, worker_args, timeout, restarts)
+
+
+@contextlib.contextmanager
+def workers(count: int, *, threads: int = 1, restarts: int = 0) -> Iterator[list[str]]:
+    """Start `count` workers that serve this process, and give their names.
+
+    This process joins their group of `memmap_rpc.rpc` as "worker0". They end with the block.
+
+    Args:
+        threads: Each worker's `torch.set_num_threads`.
+        restarts: So many times in all, a worker that dies is started again. One more death ends
+            all the workers, and the block then raises as it ends.
+    """
+    _check_counts(count=count, threads=threads)
+    checks.whole("restarts", restarts, 0)
+    lifetime.check_not_joined()
+    enabling.ensure_enabled()
+    names = [f"worker{rank}" for rank in range(count + 1)]
+    with contextlib.ExitStack() as stack:
+        rendezvous = stack.enter_context(rendezvous_file())
+        args = rendezvous, names, threads, _settings(), False, int, ()
+        others = dict(enumerate(names[1:], 1))
+        supervisor = processes.Supervisor(_worker, others, args, None, restarts)
+        stack.enter_context(supervisor)
+        thread = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+        outcome = thread.submit(supervisor.keep_serving)
+        try:
+            try:
+                _join(rendezvous.fd, WorkerInfo(names[0], 0), len(names), outcome.done)
+            except TimeoutError:
+                outcome.result(0)  # A worker has failed to start.
+                raise
+            yield names[1:]
+            supervisor.order(processes.FINISH)
+            if state.group is not None:
+                lifetime.shutdown()
+            outcome.result()
+        finally:
+            supervisor.order(processes.ABORT)
+            if state.group is not None:
+                lifetime.shutdown(graceful=False)
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool):
+            raise TypeError(f"{name} must be an integer, not {count!r}.")
+        checks.whole(name, count, 1)
+
+
+def _settings() -> dict[str, Any] | None:
+    is_enabled = choice.is_made and choice.settings.mode is not None
+    return dataclasses.asdict(choice.settings) if is_enabled else None
+
+
+def _join(
+    rendezvous: int, info: WorkerInfo, size: int, gives_up: Callable[[], bool] = bool
+) -> None:
+    store, options = (
+        dist.FileStore(f"/proc/self/fd/{rendezvous}", -1),
+        TensorPipeRpcBackendOptions(),
+    )
+    lifetime.join(store, None, info, size, options, _STARTING_SECONDS, gives_up)
 
 
 @contextlib.contextmanager
@@ -106,8 +170,8 @@ def _worker(
         from memmap_rpc._torch_rpc import jobs
 
         jobs.join_locally(info.name, rank, len(names), f"file://{path}", None)
-    store = dist.FileStore(path, -1)
-    lifetime.join(store, None, info, len(names), TensorPipeRpcBackendOptions(), _STARTING_SECONDS)
+    _join(rendezvous, info, len(names))
+    report.started()
     report(fn(rank, *args))
     if state.group is not None:
         lifetime.shutdown()

@@ -1,0 +1,28 @@
+from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
+
+cdef class Batcher
+
+
+cdef class Ticket:
+    cdef Batcher batcher
+    cdef object owner  # The object, if the function is a method.
+    cdef tuple kind  # The same for all calls that can be in one batch.
+    cdef list leaves
+    cdef Py_ssize_t rows
+    cdef double made_at
+    # Its result goes either to a request of a server's, or to a future.
+    cdef object server, inbox, request, future
+
+    cdef hand_in(self, LeaderFollowers pool, Lane lane)
+    cdef answer(self, result)
+
+
+cdef class Batcher:
+    cdef readonly object func, name
+    cdef readonly Py_ssize_t max_size
+    cdef readonly double max_wait
+    cdef readonly bint stacks, is_method
+    cdef dict queues  # By the id of their object, for as long as they have calls.
+
+
+cpdef ticket_maker(func)

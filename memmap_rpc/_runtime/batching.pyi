@@ -1,0 +1,23 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+BATCHER: str
+
+class Ticket: ...
+
+class Batcher:
+    def __init__(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        max_size: int,
+        max_wait: float,
+        stacks: bool,
+        is_method: bool,
+    ) -> None: ...
+    def ticket(self, /, *args: Any, **kwargs: Any) -> Ticket: ...
+    def submit(self, /, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]: ...
+
+def ticket_maker(func: Any) -> Callable[..., Ticket] | None: ...

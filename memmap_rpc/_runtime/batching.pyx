@@ -1,0 +1,217 @@
+"""Calls that wait, without a thread, until they can run as one batch.
+
+The thread that reads a call makes a ticket for it, and goes on reading. Once nothing is left to
+read, it runs the batch and answers each call. So a lone call changes threads no more than any
+other. The GIL is the only lock.
+"""
+
+import functools
+import os
+from types import MethodType
+
+import torch
+
+from memmap_rpc._runtime import autograd
+from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.futures import CallFuture, fail
+from memmap_rpc._util import timer
+
+from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
+from memmap_rpc._memory.waits cimport now
+from memmap_rpc._runtime.stacking cimport Flattener, joined, rows_of
+
+BATCHER = "_memmap_rpc_batcher"  # The attribute of a batched function.
+
+cdef object current_context = autograd.current.get, is_grad_enabled = torch.is_grad_enabled
+cdef dict arrived = {}  # The batchers of functions that were sent as code, by name.
+
+
+cdef class Ticket:
+    """One call of a batched function."""
+
+    cdef hand_in(self, LeaderFollowers pool, Lane lane):
+        cdef bint was_collecting = PyGC_Disable()
+        try:
+            queue = self.batcher.queues.get(id(self.owner))
+            if queue is None:
+                queue = self.batcher.queues[id(self.owner)] = _Queue(self.batcher, self.owner)
+            (<_Queue>queue).add(self, pool, lane)
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+
+    cdef answer(self, result):
+        if self.future is None:
+            self.server._finish_with(self.inbox, self.request, result)
+        elif type(result) is Failure:
+            fail(self.future, result.exception())
+        else:
+            self.future.set_result(result)
+
+
+cdef class Batcher:
+    def __init__(self, name, func, max_size, max_wait, stacks, is_method):
+        self.name, self.func, self.max_size, self.max_wait = name, func, max_size, max_wait
+        self.stacks, self.is_method, self.queues = stacks, is_method, {}
+
+    def __reduce__(self):
+        options = self.max_size, self.max_wait, self.stacks, self.is_method
+        return _arrive, (self.name, self.func, *options)
+
+    def ticket(self, /, *args, **kwargs):
+        """For a server, which hands it in."""
+        cdef Ticket ticket = Ticket.__new__(Ticket)
+        cdef Flattener flattener = Flattener(self.stacks)
+        if self.is_method:
+            ticket.owner, args = args[0], args[1:]
+        positional = flattener.layout_of(args, 0)
+        named = flattener.layout_of(kwargs, 0) if kwargs else None
+        ticket.kind = positional, named, current_context(), is_grad_enabled()
+        ticket.batcher, ticket.leaves, ticket.made_at = self, flattener.leaves, now()
+        ticket.rows = 1 if flattener.rows < 0 else flattener.rows
+        return ticket
+
+    def submit(self, /, *args, **kwargs):
+        """For any other caller, which gets a future."""
+        cdef Ticket ticket = self.ticket(*args, **kwargs)
+        ticket.future = CallFuture()
+        ticket.hand_in(_spare_pool(os.getpid()), None)
+        return ticket.future
+
+
+cpdef ticket_maker(func):
+    """For a function or a bound method that is batched: what a server calls in its place."""
+    plain = func.__func__ if type(func) is MethodType else func
+    cdef Batcher batcher = getattr(plain, BATCHER, None)
+    # A decorator above ours has copied the attribute, and must not be skipped.
+    if batcher is None or getattr(plain.__wrapped__, BATCHER, None) is batcher:
+        return None
+    return batcher.ticket if plain is func else MethodType(batcher.ticket, func.__self__)
+
+
+def _arrive(name, *options):
+    """Each call brings its own copy of a notebook's function, and yet they belong in one batch."""
+    return arrived.get(name) or arrived.setdefault(name, Batcher(name, *options))
+
+
+@functools.cache
+def _spare_pool(_):
+    pool = LeaderFollowers()
+    pool.start()
+    return pool
+
+
+cdef class _Group:
+    """Calls that can be in one batch, oldest first."""
+
+    cdef list tickets
+    cdef Py_ssize_t rows
+
+
+cdef class _Queue:
+    """The calls of one function, or of one object's method. One batch runs at a time."""
+
+    cdef Batcher batcher
+    cdef object owner
+    cdef dict groups  # By kind, in the order in which they take turns.
+    cdef LeaderFollowers pool
+    cdef Lane lane
+    cdef bint is_active  # A job is running its batches, or is about to.
+    cdef double alarm_at
+
+    def __cinit__(self, Batcher batcher, owner):
+        self.batcher, self.owner, self.groups = batcher, owner, {}
+
+    cdef add(self, Ticket ticket, LeaderFollowers pool, Lane lane):
+        cdef _Group group = self.groups.get(ticket.kind)
+        if group is None:
+            group = self.groups[ticket.kind] = _Group.__new__(_Group)
+            group.tickets = []
+        group.tickets.append(ticket)
+        group.rows += ticket.rows
+        self.pool, self.lane = pool, lane
+        if not self.is_active and (group.rows >= self.batcher.max_size or not self.has_alarm()):
+            self.is_active = True
+            if ticket.future is None:
+                pool.defer(self.run, lane)
+            else:
+                pool.submit(self.run)
+
+    cdef bint has_alarm(self) noexcept:
+        return self.alarm_at > now()
+
+    def _on_alarm(self):
+        if not self.is_active and self.groups:
+            self.is_active = True
+            self.live_pool().submit(self.run, (), self.lane)
+
+    cdef LeaderFollowers live_pool(self):
+        return _spare_pool(os.getpid()) if self.pool.is_closed else self.pool
+
+    def run(self):
+        tickets = None
+        try:
+            if (tickets := self.next_batch()) is not None:
+                self.run_batch(tickets)
+        finally:
+            if not self.groups:
+                del self.batcher.queues[id(self.owner)]
+            elif tickets is None:
+                self.is_active = False
+            else:
+                self.live_pool().defer(self.run, self.lane)
+                if self.pool.is_closed or not self.pool.owns_this_thread():
+                    self.live_pool().summon()
+
+    cdef list next_batch(self):
+        """That of the first group which is full or has waited enough. If none is, set an alarm."""
+        cdef _Group group
+        cdef Py_ssize_t count = 0, rows = 0, max_size = self.batcher.max_size
+        cdef double due, time = now()
+        self.alarm_at = 0
+        for kind, group in self.groups.items():
+            due = (<Ticket>group.tickets[0]).made_at + self.batcher.max_wait
+            if group.rows >= max_size or due <= time:
+                break
+            self.alarm_at = min(self.alarm_at or due, due)
+        else:
+            timer.call_later(self.alarm_at - time, self._on_alarm)
+            return None
+        self.alarm_at = 0
+        for ticket in group.tickets:
+            if count and rows + (<Ticket>ticket).rows > max_size:
+                break
+            count, rows = count + 1, rows + (<Ticket>ticket).rows
+        tickets, group.rows = group.tickets[:count], group.rows - rows
+        del group.tickets[:count], self.groups[kind]
+        if group.tickets:
+            self.groups[kind] = group
+        return tickets
+
+    cdef run_batch(self, list tickets):
+        cdef Ticket ticket = tickets[0]
+        context, grad_is_on = ticket.kind[2:]
+        outer = autograd.current.set(context)
+        try:
+            if grad_is_on and is_grad_enabled():
+                results = self.results_of(tickets)
+            else:
+                with torch.set_grad_enabled(grad_is_on):
+                    results = self.results_of(tickets)
+        except BaseException as error:
+            where = "a batch" if ticket.server is None else ticket.server.where
+            results = [Failure.reported(error, where)] * len(tickets)
+        autograd.current.reset(outer)
+        for ticket, result in zip(tickets, results):
+            ticket.leaves = None
+            ticket.answer(result)
+
+    cdef results_of(self, list tickets):
+        cdef Batcher batcher = self.batcher
+        positional, named = (<Ticket>tickets[0]).kind[:2]
+        columns = zip(*[(<Ticket>ticket).leaves for ticket in tickets])
+        args = joined(positional, columns, batcher.stacks)
+        kwargs = {} if named is None else joined(named, columns, batcher.stacks)
+        result = batcher.func(*((self.owner, *args) if batcher.is_method else args), **kwargs)
+        sizes = None if batcher.stacks else [(<Ticket>ticket).rows for ticket in tickets]
+        return rows_of(result, len(tickets), sizes, 0)

@@ -1,0 +1,69 @@
+"""The decorator that makes one run of a function serve many calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import secrets
+from collections.abc import Callable
+from typing import Any, overload
+
+from memmap_rpc._runtime.batching import BATCHER, Batcher
+from memmap_rpc._runtime.execution import ASYNC_MARK, async_target
+from memmap_rpc._util import checks, private
+from memmap_rpc.errors import MemmapRpcError
+
+_Function = Callable[..., Any]
+
+
+@overload
+def batched(func: _Function, /) -> _Function: ...
+@overload
+def batched(
+    *, max_size: int = ..., max_wait: float = ..., stack: bool = ...
+) -> Callable[[_Function], _Function]: ...
+def batched(
+    func: _Function | None = None,
+    /,
+    *,
+    max_size: int = 256,
+    max_wait: float = 0.0,
+    stack: bool = True,
+) -> Any:
+    """Decorate a function or a method, so that calls which are waiting run as one batch.
+
+    The function gets their arguments stacked along a new first dimension, and row i of its result
+    goes to caller i. Called directly, and not by RPC, it returns a future.
+
+    Args:
+        max_size: The most rows in a batch.
+        max_wait: Seconds for which a batch that is not full waits for more calls.
+        stack: If False, each call brings several rows, and they are concatenated.
+    """
+    options = checks.whole("max_size", max_size, 1), checks.real("max_wait", max_wait), bool(stack)
+
+    def decorate(func: _Function) -> _Function:
+        if not callable(func):
+            raise TypeError(f"batched decorates a function, not {func!r}. Give options by name.")
+        if inspect.iscoroutinefunction(func) or async_target(func) is not None:
+            raise TypeError("A batched function must return its result, not a future or coroutine.")
+        is_method = next(iter(inspect.signature(func).parameters), "") in ("self", "cls")
+        batcher = Batcher(secrets.token_hex(8), func, *options, is_method)
+
+        @functools.wraps(func)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return _submit(batcher, args, kwargs)
+
+        vars(wrapper).update({ASYNC_MARK: func, BATCHER: batcher})
+        return wrapper
+
+    return decorate if func is None else decorate(func)
+
+
+def _submit(batcher: Batcher, args: Any, kwargs: Any) -> Any:
+    if private.is_in_torchs_autograd_context():
+        raise MemmapRpcError(
+            "A batched function cannot be called in a context of torch's distributed autograd. "
+            "Call it outside the context, or use memmap_rpc.rpc."
+        )
+    return batcher.submit(*args, **kwargs)

@@ -1,0 +1,1 @@
+cpdef str name_of(func, args)

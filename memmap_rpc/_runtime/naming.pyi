@@ -1,0 +1,3 @@
+from typing import Any
+
+def name_of(func: Any, args: Any) -> str: ...

@@ -1,0 +1,11 @@
+cdef class Flattener:
+    cdef list leaves
+    cdef bint stacks
+    cdef Py_ssize_t rows  # -1 until a leaf has told.
+
+    cdef tuple layout_of(self, value, int depth)
+    cdef row_shape(self, shape)
+
+
+cdef joined(tuple layout, columns, bint stacks)
+cdef rows_of(result, Py_ssize_t calls, list sizes, int depth)

@@ -1,0 +1,125 @@
+"""Joining the arguments of several calls into one batch, and cutting its result into rows."""
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+
+from memmap_rpc.errors import MemmapRpcError
+
+cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
+cdef object stack = torch.stack, cat = torch.cat
+cdef set ATOMS = {type(None), bool, int, float, str, bytes}
+cdef int MAX_DEPTH = 200
+
+cdef enum:  # The first item of each node of a layout.
+    TENSOR, ARRAY, TENSORDICT, OTHER, SEQUENCE, MAPPING
+
+
+cdef class Flattener:
+    """Lists the leaves of one call's arguments. Calls with equal layouts can be in one batch."""
+
+    def __cinit__(self, bint stacks):
+        self.leaves, self.stacks, self.rows = [], stacks, 1 if stacks else -1
+
+    cdef tuple layout_of(self, value, int depth):
+        kind = type(value)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"The arguments contain themselves, or are over {MAX_DEPTH} deep.")
+        if isinstance(value, Tensor):
+            self.leaves.append(value)
+            return TENSOR, self.row_shape(value.shape), value.dtype, value.device, value.layout
+        if kind is tuple or kind is list or isinstance(value, tuple) and hasattr(kind, "_make"):
+            return SEQUENCE, kind, tuple([self.layout_of(item, depth + 1) for item in value])
+        if isinstance(value, dict):
+            keys = tuple(sorted(value, key=repr)) if value else ()
+            return MAPPING, keys, tuple([self.layout_of(value[key], depth + 1) for key in keys])
+        self.leaves.append(value)
+        if kind is ndarray or self.stacks and isinstance(value, generic):
+            return ARRAY, self.row_shape(value.shape), value.dtype
+        if kind in ATOMS or isinstance(value, type) or not is_tensor_collection(value):
+            return (OTHER,)
+        fields = [
+            (key, leaf.shape[not self.stacks :], leaf.dtype, leaf.device)
+            for key, leaf in value.items(True, True)
+        ]
+        return TENSORDICT, self.row_shape(value.batch_size), kind, frozenset(fields)
+
+    cdef row_shape(self, shape):
+        if self.stacks:
+            return shape
+        if not shape or self.rows not in (-1, shape[0]):
+            raise ValueError(
+                "With stack=False, all tensors and arrays of a call must have the same number of "
+                f"rows, and one has the shape {tuple(shape)}."
+            )
+        self.rows = shape[0]
+        return shape[1:]
+
+
+cdef joined(tuple layout, columns, bint stacks):
+    """`columns` is an iterator that gives, for each leaf, its value in every call."""
+    cdef int kind = layout[0]
+    if kind == SEQUENCE:
+        items = [joined(part, columns, stacks) for part in layout[2]]
+        return layout[1](items) if layout[1] in (tuple, list) else layout[1]._make(items)
+    if kind == MAPPING:
+        return {key: joined(part, columns, stacks) for key, part in zip(layout[1], layout[2])}
+    column = list(next(columns))
+    if kind == OTHER:
+        return column
+    if kind == ARRAY:
+        return np.stack(column) if stacks else np.concatenate(column)
+    return stack(column) if stacks else cat(column)
+
+
+cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
+    """Each call's part of a result. `sizes` has their numbers of rows, unless they were stacked.
+
+    The parts are cut from a copy, since the function may reuse its result for the next batch.
+    """
+    kind = type(result)
+    if kind in ATOMS:
+        return [result] * calls
+    if depth > MAX_DEPTH:
+        raise ValueError(f"The result contains itself, or is over {MAX_DEPTH} deep.")
+    if isinstance(result, dict):
+        keys = list(result)
+        parts = [rows_of(result[key], calls, sizes, depth + 1) for key in keys]
+        return [dict(zip(keys, [part[call] for part in parts])) for call in range(calls)]
+    if kind is list and not _has_rows(result, depth):
+        _check_length("list", (len(result),), calls)
+        return result
+    if isinstance(result, (tuple, list)):
+        parts = [rows_of(item, calls, sizes, depth + 1) for item in result]
+        make = getattr(kind, "_make", kind)
+        return [make([part[call] for part in parts]) for call in range(calls)]
+    if not _is_batch(result):
+        return [result] * calls
+    _check_length(kind.__name__, result.shape, calls if sizes is None else sum(sizes))
+    if isinstance(result, ndarray):
+        copy = result.copy()
+        return list(copy) if sizes is None else np.split(copy, np.cumsum(sizes[:-1]))
+    return result.clone().unbind(0) if sizes is None else result.clone().split(sizes)
+
+
+cdef bint _is_batch(value) except -1:
+    if isinstance(value, (Tensor, ndarray)):
+        return True
+    return type(value) not in ATOMS and not isinstance(value, type) and is_tensor_collection(value)
+
+
+cdef bint _has_rows(value, int depth) except -1:
+    if not isinstance(value, (tuple, list, dict)) or depth > MAX_DEPTH:
+        return _is_batch(value)
+    for item in value.values() if isinstance(value, dict) else value:
+        if _has_rows(item, depth + 1):
+            return True
+    return False
+
+
+cdef _check_length(str what, shape, Py_ssize_t rows):
+    if not shape or shape[0] != rows:
+        raise MemmapRpcError(
+            f"A batched function got {rows} rows, and returned a {what} of shape {tuple(shape)}. "
+            "Its first dimension must have one entry for each row."
+        )

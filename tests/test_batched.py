@@ -1,0 +1,251 @@
+"""Calls that wait are run as one batch, and each caller gets its own row."""
+
+import collections
+import threading
+
+import numpy as np
+import pytest
+import torch
+from harness import (
+    CALLS,
+    DEADLINE,
+    ON_THE_RUNTIME,
+    TORCHS,
+    eventually,
+    fragile_world,
+    kept,
+    kill,
+    large,
+    python,
+    rpc,
+    via_sync,
+    world,
+)
+from tensordict import TensorDict
+
+import memmap_rpc
+from memmap_rpc import batched
+
+sizes, gate = [], threading.Event()
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@batched(max_size=8)
+def doubled(x):
+    sizes.append(len(x))
+    if x.min() < 0:
+        assert gate.wait(DEADLINE)
+    if x.max() == 666:
+        raise ValueError("as planned")
+    return x.mul_(2)
+
+
+def batch_sizes():
+    return sizes
+
+
+def hold_up(to=1):
+    """Start a batch that runs until `let_go`, so that further calls wait."""
+    before = len(via_sync(to, batch_sizes))
+    call = rpc.rpc_async(to, doubled, (torch.tensor(-1),))
+    eventually(lambda: len(via_sync(to, batch_sizes)) > before)
+    return call
+
+
+def let_go(waiting):
+    eventually(lambda: kept_waiting() == waiting)
+    gate.set()
+
+
+def kept_waiting():
+    return sum(c.state == "queued" for c in memmap_rpc.stats().calls) - 1
+
+
+def check_rows(to):
+    for call in CALLS:
+        tensor = large(3)
+        assert call(to, doubled, tensor).unique() == 6 and tensor.unique() == 3
+    calls = [rpc.rpc_async(to, doubled, (torch.full((2,), n),)) for n in range(100)]
+    assert [call.wait().tolist() for call in calls] == [[2 * n] * 2 for n in range(100)]
+    assert max(via_sync(to, batch_sizes)) <= 8
+
+
+@world()
+def test_each_caller_gets_its_row():
+    check_rows(1)
+    assert doubled(torch.ones(())).wait() == 2
+
+
+@world(routes=ON_THE_RUNTIME, noisy=True)
+def test_waiting_calls_form_batches_by_kind_and_hold_no_thread():
+    first = hold_up()
+    inputs = [*[torch.ones(2)] * 20, *[torch.ones(2).double()] * 3, *[torch.full((3,), 666)] * 2]
+    calls = [rpc.rpc_async(1, doubled, (x,)) for x in inputs]
+    assert via_sync(1, threading.active_count) < 15
+    via_sync(1, let_go, len(calls))
+    assert first.wait() == -2 and all(call.wait().sum() == 4 for call in calls[:-2])
+    for call in calls[-2:]:
+        with pytest.raises(ValueError, match="as planned"):
+            call.wait()
+    assert via_sync(1, batch_sizes) == [1, 8, 3, 2, 8, 4]
+
+
+@batched(max_size=3, max_wait=DEADLINE)
+def described(pair, batch, *, label):
+    assert type(pair) is Pair and batch.batch_size == (3,)
+    return {"sum": pair.first + pair.second["array"].sum(), "td": batch, "label": label}, None, 7
+
+
+@world()
+def test_nested_values_are_stacked_and_others_are_listed():
+    calls = [
+        rpc.rpc_async(
+            1,
+            described,
+            (
+                Pair(torch.tensor(n), {"array": np.ones(2)}),
+                TensorDict({"a": {"b": torch.tensor(n)}}),
+            ),
+            {"label": str(n)},
+        )
+        for n in range(3)
+    ]
+    for n, (row, nothing, seven) in enumerate(torch.futures.wait_all(calls)):
+        assert (row["sum"], row["td"]["a", "b"], row["label"]) == (n + 6, n, str(n))
+        assert (nothing, seven) == (None, 7)
+
+
+@batched(max_size=5, max_wait=0.05, stack=False)
+def numbered(rows):
+    kept["out"] = kept.get("out", np.zeros(9, int))  # It is used again for each batch.
+    kept["out"][: len(rows)] = rows + 100 * len(rows)
+    return kept["out"][: len(rows)]
+
+
+@batched
+def too_short(x):
+    return x[1:]
+
+
+@world(noisy=True)
+def test_calls_may_bring_several_rows():
+    refs = [rpc.remote(1, numbered, (np.arange(count),)) for count in (2, 3, 7, 1)]
+    found = [ref.to_here() for ref in refs]
+    assert [(each % 100).tolist() for each in found] == [[*range(n)] for n in (2, 3, 7, 1)]
+    assert found[2][0] == 700 and max(each[0] for each in found[:2]) <= 500
+    with pytest.raises(ValueError, match="same number of rows"):
+        via_sync(1, numbered, torch.ones(()))
+    with pytest.raises(RuntimeError, match=r"got 1 rows, and returned a Tensor of shape \(0,\)"):
+        via_sync(1, too_short, torch.ones(()))
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    @batched(max_size=2, max_wait=DEADLINE)
+    def scale(self, x):
+        return self.factor * x
+
+
+@world()
+def test_each_object_has_its_own_batches():
+    scalers = [rpc.remote(1, Scaler, (factor,)) for factor in (2, 3)]
+    calls = [each.rpc_async().scale(torch.tensor(n)) for n in (1, 10) for each in scalers]
+    assert torch.futures.wait_all(calls) == [2, 3, 20, 30]
+
+
+def call_without_waiting():
+    kept["call"] = rpc.rpc_async(1, doubled, (torch.tensor(5),))
+
+
+@fragile_world(3, routes=ON_THE_RUNTIME)
+def test_caller_that_dies_or_times_out_harms_no_other():
+    hold_up()
+    via_sync(2, call_without_waiting)
+    with pytest.raises(RuntimeError, match="timeout.*doubled on worker1"):
+        rpc.rpc_sync(1, doubled, (torch.tensor(6),), timeout=0.05)
+    healthy = rpc.rpc_async(1, doubled, (torch.tensor(7),))
+    kill(2)
+    via_sync(1, open_gate)
+    assert healthy.wait() == 14 and via_sync(1, batch_sizes) == [1, 3]
+
+
+def open_gate():
+    gate.set()
+
+
+@batched(max_wait=0.02)
+def squared(x):
+    return x * x
+
+
+def gradient_at(value):
+    x = torch.tensor(float(value), requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        calls = [rpc.rpc_async(1, squared, (n * x,)) for n in (1, 2)]
+        rpc.autograd.backward(context_id, [sum(call.wait() for call in calls)])
+        return rpc.autograd.get_gradients(context_id)[x].item()
+
+
+@world(routes=["own"])
+def test_gradients_are_right_for_contexts_that_call_at_once():
+    calls = [rpc.rpc_async(0, gradient_at, (value,)) for value in range(4)]
+    assert torch.futures.wait_all(calls) == [0, 10, 20, 30]
+
+
+@world(routes=TORCHS, noisy=True)
+def test_context_of_torchs_is_refused():
+    with pytest.raises(RuntimeError, match="cannot be called in a context of torch's"):
+        gradient_at(1)
+
+
+NOTEBOOK = """
+import memmap_rpc, torch
+from memmap_rpc import rpc
+
+@memmap_rpc.batched(max_size=4, max_wait=60)
+def size_of_batch(x):
+    return torch.full((len(x),), len(x))
+
+with memmap_rpc.workers(1) as [name]:
+    calls = [rpc.rpc_async(name, size_of_batch, (torch.ones(()),)) for _ in range(4)]
+    print([call.wait().item() for call in calls])
+"""
+
+
+def test_notebooks_function_is_batched_too():
+    assert python("-c", NOTEBOOK) == "[4, 4, 4, 4]\n"
+
+
+def test_bad_options_are_named():
+    async def later(x):
+        return x
+
+    for make, error, text in (
+        (lambda: batched(max_size=0), ValueError, "max_size"),
+        (lambda: batched(max_wait=-1), ValueError, "max_wait"),
+        (lambda: batched(8), TypeError, "options by name"),
+        (lambda: batched(later), TypeError, "coroutine"),
+    ):
+        with pytest.raises(error, match=text):
+            make()
+
+
+def ask(client, value):
+    return client(TensorDict({"obs": torch.full((2,), value)}))["action"].tolist()
+
+
+@world(routes=["own"], noisy=True)
+def test_torchrls_inference_server_runs_on_our_transport():
+    from tensordict.nn import TensorDictModule
+    from torchrl.modules.inference_server import InferenceServer
+
+    from memmap_rpc.inference import RpcTransport
+
+    policy = TensorDictModule(torch.neg, in_keys=["obs"], out_keys=["action"])
+    with InferenceServer(policy, transport := RpcTransport(), max_batch_size=4):
+        calls = [rpc.rpc_async(1, ask, (transport.client(), n)) for n in range(6)]
+        assert [call.wait() for call in calls] == [[-n, -n] for n in range(6)]
+        with pytest.raises(RuntimeError):
+            transport.client()(TensorDict({"other": torch.ones(2)}))
