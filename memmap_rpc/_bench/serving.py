@@ -56,21 +56,17 @@ def _request(func: Callable[..., Any], seconds: float, in_flight: int) -> int:
     """Keep calls in flight, and count them. Their results are checked afterwards."""
     inputs = torch.rand(in_flight, _WIDTHS[0]).unbind()
     calls = collections.deque(rpc.rpc_async(0, func, (obs,)) for obs in inputs)
-    results, deadline = [], time.monotonic() + seconds
+    rounds, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline:
+        results = []
         for obs in inputs:
             results.append(calls.popleft().wait())
             calls.append(rpc.rpc_async(0, func, (obs,)))
+        rounds.append(torch.stack(results))
     torch.futures.wait_all(list(calls))
-    kept["check"] = torch.stack(inputs), results
-    return len(results)
-
-
-def _check() -> None:
-    inputs, results = kept.pop("check")
-    found = torch.stack(results).view(-1, len(inputs), _WIDTHS[-1])
-    if not torch.allclose(found, model()(inputs), atol=1e-4):
+    if not torch.allclose(torch.stack(rounds), model()(torch.stack(inputs)), atol=1e-4):
         raise timing.WrongResultError("A caller got another's row.")
+    return len(rounds) * in_flight
 
 
 def _call_emptily(start: float, seconds: float) -> int:
@@ -107,7 +103,6 @@ def _turn(seconds: float) -> Iterator[Row]:
         yield _row(
             work, _OWN, sum(_on_callers(_CALLERS, _request, func, seconds, _IN_FLIGHT)), seconds
         )
-        _on_callers(_CALLERS, _check)
     for name, func in (("unbatched", act), ("batched", act_in_batches)):
         yield Row("serve", "a lone request", 0, name, *rpc.rpc_sync(1, _time_one, (func, seconds)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import gc
 import os
 import pickle
 import signal
@@ -274,6 +275,7 @@ class Report:
 
 def _run(fd: int, stdout: int, stderr: int, environment: dict[str, str], _: object) -> None:
     """The life of a child."""
+    gc.freeze()  # A collection would write to all that the server has imported, and so copy it.
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the parent's to act on.
     for inherited, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(inherited, standard)

@@ -42,7 +42,7 @@ cdef class Ticket:
 
     cdef answer(self, result):
         if self.future is None:
-            self.server._finish_with(self.inbox, self.request, result)
+            self.server.finish_quietly(self.inbox, self.request, result)
         elif type(result) is Failure:
             fail(self.future, result.exception())
         else:
@@ -205,6 +205,8 @@ cdef class _Queue:
         for ticket, result in zip(tickets, results):
             ticket.leaves = None
             ticket.answer(result)
+        for inbox in {ticket.inbox for ticket in tickets if ticket.future is None}:
+            inbox.wake_caller()
 
     cdef results_of(self, list tickets):
         cdef Batcher batcher = self.batcher

@@ -20,7 +20,7 @@ cdef class Call:
     cdef object callback
     cdef Loans loans
     cdef readonly object outcome
-    cdef public bint observed
+    cdef bint observed
     cdef int kind
     cdef str function
     cdef double made_at
@@ -40,6 +40,7 @@ cdef class Client:
     cdef Channel connection
     cdef object key
     cdef dict pending  # By id. None stands for a call that was given up, but not yet answered.
+    cdef list unclaimed  # Calls that have ended, and whose callbacks may not have run.
     cdef Call leader
     cdef Ring led  # The ring that the leader waits on, if it is near.
     cdef Spinner spinner
@@ -62,6 +63,7 @@ cdef class Client:
     cdef wait(self, Call call)
     cdef lead(self, Call call, bint spins)
     cpdef drain(self)
+    cdef set_aside(self, Call call)
     cdef discard(self, Delivery reply)
     cdef give_up(self, Call call)
     cdef has_started(self, Call call)

@@ -36,6 +36,7 @@ cdef enum:
 cdef int SERVICE = kinds.SERVICE, CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL
 cdef int REMOTE = kinds.REMOTE, PAUSE = kinds.PAUSE
 cdef double FLUSH_SECONDS = 0.02  # How long the end of a token waits for a request to ride on.
+cdef double CLAIM_SECONDS = 4e-3  # How long a reply waits for a thread to ask for it.
 cdef set resting = threads.resting
 cdef bint a_thread_spins = False  # Several would only take each other's cores.
 # For waits that span several clients. Those go on through callbacks, which cost 0.2 ms when cold.
@@ -45,8 +46,8 @@ cdef Spinner common_spinner = Spinner(4e-3)
 cdef class Call:
     """A request whose outcome, a Delivery or an exception, is yet to come.
 
-    If it has a callback, that gets the outcome exactly once: in a thread of the pool or, if the
-    call is not `observed`, in a thread that waits for it.
+    If it has a callback, that gets the outcome exactly once: in a thread of the pool or, unless the
+    call has been observed, in a thread that asks for it first.
     """
 
     @property
@@ -65,6 +66,18 @@ cdef class Call:
             self.waiters -= 1
             if self.done:
                 self.leave_to_pool()
+
+    def observe(self):
+        """Say that the callback leads to others. Those may block, so no waiter must run it."""
+        if not self.observed:
+            self.observed = True
+            if self.done:
+                self.leave_to_pool()
+
+    def poll(self):
+        """Give the callback an outcome that has come, if a waiter may."""
+        if self.done and not self.observed:
+            self._complete()
 
     def _complete(self):
         callback, self.callback = self.callback, None
@@ -88,8 +101,10 @@ cdef class Call:
             full_fence()
             if exchange32(&self.client.led.control.reader, ring.AWAKE) == ring.FUTEX:
                 futex_wake(&self.client.led.control.reader)
-        if self.observed or not self.waiters:
+        if self.observed:
             self.leave_to_pool()
+        elif self.callback is not None and not self.waiters:
+            self.client.set_aside(self)
 
     cdef leave_to_pool(self):
         if self.callback is not None:
@@ -218,7 +233,7 @@ cdef class Client:
     def __init__(self, LeaderFollowers pool, Lane callbacks):
         self.pool, self.callbacks, self.spinner = pool, callbacks, Spinner()
         self.pending, self.unopened, self.held, self.dropped = {}, {}, set(), []
-        self.next_check = INFINITY
+        self.unclaimed, self.next_check = [], INFINITY
 
     @property
     def is_connected(self):
@@ -423,6 +438,20 @@ cdef class Client:
             elif self.leader is not None or not connection.arm():
                 return
 
+    cdef set_aside(self, Call call):
+        """A program with many calls in flight is about to wait for this one, and to complete it.
+
+        A thread of the pool that did so meanwhile would only fight with it for the GIL.
+        """
+        if not self.unclaimed:
+            timer.call_later(CLAIM_SECONDS, self._leave_unclaimed)
+        self.unclaimed.append(call)
+
+    def _leave_unclaimed(self):
+        calls, self.unclaimed = self.unclaimed, []
+        for call in calls:
+            (<Call>call).leave_to_pool()
+
     cdef discard(self, Delivery reply):
         if reply.note:
             self.pool.submit(self._receive_refs, (reply,), None)
@@ -498,6 +527,7 @@ cdef class Client:
     def disconnect(self):
         if self.connection is not None:
             self.lose(self.connection, None)
+        self._leave_unclaimed()
 
     cdef detach(self):
         connection, self.connection, self.is_paused = self.connection, None, False

@@ -43,6 +43,11 @@ class CallFuture(torch.futures.Future[Any]):
             ended.acquire()
         return _Native.wait(self)
 
+    def done(self) -> bool:
+        if self.call is not None:
+            self.call.poll()
+        return _Native.done(self)  # type: ignore[no-any-return]
+
     def __await__(self) -> Generator[Any, None, Any]:
         """Cancelling the wait leaves the call running."""
         if not self.done():
@@ -65,9 +70,9 @@ class CallFuture(torch.futures.Future[Any]):
         super().add_done_callback(callback)
 
     def observe(self) -> None:
-        """Say that callbacks will be added. They may block, so no waiter must run them."""
+        """Say that callbacks will be added."""
         if self.call is not None:
-            self.call.observed = True
+            self.call.observe()
 
 
 def fail(future: torch.futures.Future[Any], error: BaseException) -> None:

@@ -8,6 +8,7 @@ from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers, Source
 cdef class Inbox(Source):
     cdef LeaderFollowers pool
     cdef Lane lane
+    cdef Message quiet_reply  # Whoever is sending it will wake the caller later.
     cdef object server, admit, run, key
     cdef object sender
     cdef readonly bint is_far

@@ -145,13 +145,17 @@ cdef class Inbox(Source):
             self.pool.notice(self)
             connection.disarm()
         if reply.kind != CREATED:
-            connection.wake()
+            if reply is not self.quiet_reply:
+                connection.wake()
             return
         # The caller does not wake us for a FETCH that it sends before it has seen this reply.
         full_fence()
         if not is_last and connection.has_record():
             self.pool.notice(self)
             self.pool.summon()
+
+    def wake_caller(self):
+        self.connection.wake()
 
     def close(self, error=None):
         self.pool.forget(self.key)

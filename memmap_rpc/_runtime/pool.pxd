@@ -14,6 +14,7 @@ cdef class Job:
     cdef object function
     cdef tuple args
     cdef Lane lane
+    cdef double patience  # The seconds for which it may keep other jobs from starting.
 
 
 cdef class Source:
@@ -31,7 +32,7 @@ cdef class LeaderFollowers:
     cdef object ready, deferred
     cdef double deferred_at
     cdef unsigned long newest  # The thread of the newest job, or 0 if that has ended or is blocked.
-    cdef double newest_start
+    cdef double slow_at  # When the newest job begins to count as slow.
     cdef uint32_t standby_calls  # The standby wakes early if this changes.
     cdef list hot
     cdef Py_ssize_t turn

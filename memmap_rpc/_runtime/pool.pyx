@@ -53,6 +53,8 @@ cdef enum:
 
 cdef double RETRY_SECONDS = 0.05
 cdef double SLOW_SECONDS = 400e-6  # Ten times what it costs to pass the work to another thread.
+# A batch is long by design. Reading beside it costs more in turns at the GIL than it gains.
+cdef double SLOW_BATCH_SECONDS = 3e-3
 cdef double MAX_DEFERRAL_SECONDS = 2e-3
 
 _log = logging.getLogger("memmap_rpc")
@@ -167,8 +169,9 @@ cdef class LeaderFollowers:
             self.summon()
 
     cdef defer(self, function, Lane lane):
-        """Have `function` run once no request is left to read. Only a job that is ending may."""
+        """Have a batch run once no request is left to read. Only a job that is ending may."""
         if (job := self.admit(function, (), lane)) is not None:
+            job.patience = SLOW_BATCH_SECONDS
             if not self.deferred:
                 self.deferred_at = now()
             self.deferred.append(job)
@@ -184,7 +187,7 @@ cdef class LeaderFollowers:
     cdef Job admit(self, function, tuple args, Lane lane):
         """A job that must now be run, or None if it has been queued in its lane."""
         cdef Job job = Job.__new__(Job)
-        job.function, job.args, job.lane = function, args, lane
+        job.function, job.args, job.lane, job.patience = function, args, lane, SLOW_SECONDS
         if lane is not None:
             if lane.running >= lane.limit:
                 lane.waiting.append(job)
@@ -237,7 +240,7 @@ cdef class LeaderFollowers:
         self.busy += 1
         if not (self.free or self.is_closed):  # Others took jobs while this thread read its own.
             self.recruit()
-        self.newest, self.newest_start = thread, now()
+        self.newest, self.slow_at = thread, now() + job.patience
         try:
             job.function(*job.args)
         except BaseException:
@@ -258,7 +261,8 @@ cdef class LeaderFollowers:
         while self.poller.get() >= 0:  # In a forked child, it is not.
             if self.free < STANDING and not self.is_closed:
                 self.recruit()  # Before a job is taken, so that the new thread cannot overtake it.
-            if self.newest and now() < self.newest_start + SLOW_SECONDS and not self.is_closed:
+            if (self.newest or self.is_spinning) and now() < self.slow_at and not self.is_closed:
+                self.news += 1  # A thread that spins takes over what this one knows of.
                 if not self.has_standby:
                     self.stand_by()
                 elif not self.sleep():
@@ -296,7 +300,7 @@ cdef class LeaderFollowers:
             self.recruit()
         with nogil:
             while load32(&self.standby_calls) == calls:
-                if (until := self.newest_start + SLOW_SECONDS) <= now():
+                if (until := self.slow_at) <= now():
                     break
                 futex_wait(&self.standby_calls, calls, until)
         self.free += 1

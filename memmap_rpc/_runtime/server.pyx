@@ -193,7 +193,10 @@ cdef class Server:
     def _finish(self, Inbox inbox, Delivery request, done):
         """Answer for an `async_execution` function, in the thread that completes its future."""
         result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self.where)
-        return self._finish_with(inbox, request, result)
+        if request.kind == REMOTE:
+            return self._conclude(inbox, request, [result], (), False)
+        reply, refs = self._reply(inbox, request, result)
+        return self._conclude(inbox, request, reply, refs, False)
 
     cdef _hand_in(self, Inbox inbox, Delivery request, Ticket ticket):
         """A call counts as queued until its batch has ended."""
@@ -201,13 +204,18 @@ cdef class Server:
         ticket.server, ticket.inbox, ticket.request = self, inbox, request
         ticket.hand_in(inbox.pool, inbox.lane if inbox.lane.limit == 1 else None)
 
-    def _finish_with(self, Inbox inbox, Delivery request, result):
-        if request.is_queued:
-            inbox.dequeue(request)
+    def finish_quietly(self, Inbox inbox, Delivery request, result):
+        """Answer one call of a batch. Its caller is woken only once, after the last answer."""
+        cdef Message reply
+        inbox.dequeue(request)
         if request.kind == REMOTE:
             return self._conclude(inbox, request, [result], (), False)
         reply, refs = self._reply(inbox, request, result)
-        return self._conclude(inbox, request, reply, refs, False)
+        inbox.quiet_reply = reply
+        try:
+            self._conclude(inbox, request, reply, refs, False)
+        finally:
+            inbox.quiet_reply = None
 
     cdef _conclude(self, Inbox inbox, Delivery request, answer, refs, bint is_last):
         """End the call's loans, and then give its answer: a reply, or a list of a ref's value."""
