@@ -16,7 +16,7 @@ import torch
 from memmap_rpc._bench import report
 from memmap_rpc._bench.plan import ranked
 
-SUBJECTS = ("calls", "polling", "replay", "parallel", "collectives")
+SUBJECTS = ("calls", "polling", "serving", "replay", "parallel", "collectives")
 
 
 def isolate():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import multiprocessing
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +29,7 @@ VECTORS: Fields = {
 CAPACITY, FRAME_CAPACITY = 1_000_000, 20_000
 BATCH = 256
 _EXTEND, _SLICE, _EPISODE = 64, 8, 250
+_PROCESSES = multiprocessing.get_context("spawn")
 
 
 def rows(fields: Fields, count: int) -> Rows:
@@ -226,10 +229,35 @@ def _slices(seconds: float, capacity: int) -> Iterator[Row]:
         yield dataclasses.replace(row, memory=weight)
 
 
+def _add_rows(rank: int, buffer: Any, together: Any, seconds: float) -> list[int]:
+    """How many rows this worker adds in each turn. In every other one, only the first writes."""
+    row, counts = {name: column[0] for name, column in rows(VECTORS, 1).items()}, []
+    for turn in range(2 * timing.TURNS):
+        together.wait()
+        count, deadline = 0, time.monotonic() + seconds
+        while (turn % 2 or not rank) and time.monotonic() < deadline:
+            for _ in range(100):
+                buffer.add(row)
+            count += 100
+        counts.append(count)
+    return counts
+
+
+def _writers(seconds: float, writers: int) -> Iterator[Row]:
+    buffer, together = filled(Subject, VECTORS, 100_000).buffer, _PROCESSES.Barrier(writers)
+    before, args = buffer.stats().inserted, (buffer, together, seconds)
+    counts = np.sum(memmap_rpc.spawn(_add_rows, writers, args, torch_rpc=False), axis=0).tolist()
+    if buffer.stats().inserted - before != sum(counts):
+        raise timing.WrongResultError("The buffer has not counted every row.")
+    for turn, count in enumerate(counts):
+        contender = f"{writers} writers" if turn % 2 else "one writer"
+        yield timing.rate("replay of 100,000", "add at once", contender, count, seconds)
+
+
 def run(plan: Plan) -> list[Row]:
     torch.set_num_threads(1)
     kinds = {"bare NumPy": Bare, "memmap_rpc": Subject}
-    stages = [_frames(plan.seconds)]
+    stages = [_frames(plan.seconds), _writers(plan.seconds, plan.world_size)]
     for capacity in plan.capacities:
         stages += [compare(kinds, plan.seconds, capacity), _slices(plan.seconds, capacity)]
     results: list[Row] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ _WIDTHS = 64, 512, 512, 8
 _ALONE, _OWN = "the model alone", "memmap_rpc.rpc"
 
 kept: dict[str, Any] = {}
+row = functools.partial(timing.rate, "serve")
 
 
 def run(plan: Plan) -> list[Row]:
@@ -40,7 +42,8 @@ def model() -> nn.Module:
         torch.manual_seed(0)
         first, second, third = map(nn.Linear, _WIDTHS, _WIDTHS[1:])
         kept["model"] = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third)
-    return kept["model"].requires_grad_(False)  # type: ignore[no-any-return]
+        kept["model"].requires_grad_(False)
+    return kept["model"]  # type: ignore[no-any-return]
 
 
 def act(obs: torch.Tensor) -> Any:
@@ -85,14 +88,9 @@ def _on_callers(count: int, func: Callable[..., Any], *args: Any) -> list[Any]:
     return list(torch.futures.wait_all(calls))  # type: ignore[arg-type]
 
 
-def _row(work: str, contender: str, calls: int, seconds: float) -> Row:
-    each = seconds / max(calls, 1)
-    return Row("serve", work, 0, contender, each, each, each, calls)
-
-
 def _serve(rank: int, seconds: float) -> list[Row]:
     model()
-    return [] if rank else [row for _ in range(timing.TURNS) for row in _turn(max(seconds, 0.1))]
+    return [] if rank else [each for _ in range(timing.TURNS) for each in _turn(max(seconds, 0.1))]
 
 
 def _turn(seconds: float) -> Iterator[Row]:
@@ -100,7 +98,7 @@ def _turn(seconds: float) -> Iterator[Row]:
         work, batch = f"{_CALLERS * _IN_FLIGHT} in flight, {name}", torch.rand(size, _WIDTHS[0])
         alone = Step(lambda _, obs: len(act(obs)), lambda _: size, lambda _: batch, calls=size)  # noqa: B023
         yield Row("serve", work, 0, _ALONE, *timing.measure(alone, seconds))
-        yield _row(
+        yield row(
             work, _OWN, sum(_on_callers(_CALLERS, _request, func, seconds, _IN_FLIGHT)), seconds
         )
     for name, func in (("unbatched", act), ("batched", act_in_batches)):
@@ -121,7 +119,7 @@ def _crowd(rank: int, seconds: float) -> list[Row]:
     rows, seconds, work = [], max(seconds, 0.2), "empty calls"
     for callers in () if rank else (_CALLERS, _MANY_CALLERS):
         counts = _on_callers(callers, _call_emptily, time.monotonic() + callers / 100, seconds)
-        rows.append(_row(work, f"{callers} callers", sum(counts), seconds))
+        rows.append(row(work, f"{callers} callers", sum(counts), seconds))
         if callers == _MANY_CALLERS:
-            rows.append(_row(work, "at the slowest one's rate", callers * min(counts), seconds))
+            rows.append(row(work, "at the slowest one's rate", callers * min(counts), seconds))
     return rows

@@ -65,6 +65,12 @@ def summary(first: float, times: list[float]) -> Times:
     return Times(first, statistics.median(times), p99, len(times))
 
 
+def rate(case: str, work: str, contender: str, calls: int, seconds: float, detail: str = "") -> Row:
+    """A row for calls that were counted, and not timed one by one."""
+    each = seconds / max(calls, 1)
+    return Row(case, work, 0, contender, each, each, each, calls, detail=detail)
+
+
 def in_turns(
     case: str, work: str, size: int, builders: Mapping[str, Callable[[], Step]], seconds: float
 ) -> Iterator[Row]:

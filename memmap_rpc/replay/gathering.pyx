@@ -20,8 +20,9 @@ from memmap_rpc.replay.stamps cimport holds, is_row, key_of, kind_of
 
 cdef enum:
     GATHER_WITH_GIL = 1 << 18  # So many bytes take 30 us, less than getting the GIL back may.
-    GUESSES_AT_ONCE = 64
-    PREFETCH_ROWS = 12
+    GUESSES_AT_ONCE = 256
+    SMALL_ROW_BYTES = 512
+    PREFETCH_ROWS = 32
     PREFETCH_BYTES = 256  # The processor finds the rest of a longer row by itself.
     # Guessing stops once it visits this many rows for each that it finds, and a scan takes over.
     VISITS_PER_ROW = 128
@@ -231,6 +232,7 @@ cdef class Batch:
     cdef uint64_t count, length, random
     cdef double beta  # Negative if rows are drawn evenly.
     cdef bint pads  # A window may run past the end of its episode.
+    cdef bint by_column
     cdef char** targets
     cdef Source* sources
     cdef Source* window
@@ -248,6 +250,8 @@ cdef class Batch:
         cdef tuple batch = (<object>count, <object>length)[: 2 if length else 1]
         self.gatherer, self.ring, self.arrays = gatherer, gatherer.ring, []
         self.count, self.length, self.beta, self.pads = count, length or 1, beta, pads
+        self.by_column = self.length == 1 and not (gatherer.span_count or is_distinct)
+        self.by_column &= gatherer.step_bytes <= SMALL_ROW_BYTES
         self.keys, self.weights = empty(batch, int64), empty(count, float32)
         self.key_data = <int64_t*>_address(self.keys)
         self.weight_data = <float*>_address(self.weights)
@@ -307,9 +311,12 @@ cdef class Batch:
                 slots[i] = <uint64_t>(uniform[i] * filled)
             if self.beta >= 0:
                 tree.descend(&self.ring.sums, uniform, slots, count)
+            visits += count
+            if self.by_column:
+                allowed += earned * self.add_by_column(slots, count)
+                continue
             for i in range(min(count, <uint64_t>PREFETCH_ROWS)):
                 self.gatherer.prefetch_row(slots[i])
-            visits += count
             for i in range(count):
                 if i + PREFETCH_ROWS < count:
                     self.gatherer.prefetch_row(slots[i + PREFETCH_ROWS])
@@ -317,11 +324,45 @@ cdef class Batch:
                     if self.add(Source(slots[i], load64(self.ring.stamps + slots[i])), &visits):
                         allowed += earned
 
+    cdef uint64_t add_by_column(self, uint64_t* slots, uint64_t count) noexcept nogil:
+        """Add many small rows, and return how many. In short loops, misses of the cache overlap."""
+        cdef uint64_t seen[GUESSES_AT_ONCE]
+        cdef uint64_t* live = self.ring.stamps
+        cdef uint64_t i, found = 0, whole = 0, at = self.filled, capacity = self.ring.capacity
+        cdef Output output
+        cdef Py_ssize_t index
+        for i in range(count):
+            seen[i] = load64(live + slots[i]) if slots[i] < capacity else stamps.EMPTY
+        for i in range(count):
+            if is_row(seen[i]) and self.weigh(slots[i], self.weight_data + at + found):
+                slots[found], seen[found] = slots[i], seen[i]
+                found += 1
+        for index in range(self.gatherer.output_count):
+            output = self.gatherer.outputs[index]
+            _take(self.targets[index] + at * output.nbytes, output, slots, found)
+        read_fence()
+        while whole < found and load64(live + slots[whole]) == seen[whole]:
+            self.key_data[at + whole] = key_of(seen[whole])
+            whole += 1
+        self.filled += whole
+        return whole
+
+    cdef inline bint weigh(self, uint64_t slot, float* weight) noexcept nogil:
+        """Find a row's importance weight. Returns False if it has no priority."""
+        cdef double leaf, least
+        weight[0] = 1
+        if self.beta < 0:
+            return True
+        leaf = tree.as_double(load64(self.ring.leaves + slot) & tree.mask_of(0))
+        least = tree.as_double(tree.root(&self.ring.minima))
+        if 0 < least < leaf:
+            weight[0] = pow(least / leaf, self.beta)
+        return leaf > 0
+
     cdef bint add(self, Source row, int64_t* visits) noexcept nogil:
         cdef uint64_t at = self.filled * self.length, i, key = key_of(row.stamp)
         cdef uint64_t* entry = NULL
         cdef uint64_t steps = self.length
-        cdef double weight = 1, leaf, least
         if not is_row(row.stamp):
             return False
         if self.taken != NULL:
@@ -331,12 +372,8 @@ cdef class Batch:
                     return False
                 i += 1
             entry = self.taken + (i & self.taken_mask)
-        if self.beta >= 0:
-            leaf = tree.as_double(load64(self.ring.leaves + row.slot) & tree.mask_of(0))
-            least = tree.as_double(tree.root(&self.ring.minima))
-            if not leaf > 0:
-                return False
-            weight = pow(least / leaf, self.beta) if 0 < least < leaf else 1
+        if not self.weigh(row.slot, self.weight_data + self.filled):
+            return False
         self.window[0] = row
         for i in range(1, self.length):
             visits[0] += 1
@@ -358,7 +395,6 @@ cdef class Batch:
             memset(self.key_data + at + steps, 0xFF, 8 * (self.length - steps))  # Each is -1.
         if entry != NULL:
             entry[0] = key + 1
-        self.weight_data[self.filled] = weight
         self.filled += 1
         return True
 
@@ -372,12 +408,28 @@ cdef inline double _uniform(uint64_t* state) noexcept nogil:
 
 
 cdef inline void _copy(char* target, const char* source, size_t nbytes) noexcept nogil:
+    cdef size_t done = 0
     if nbytes == 4:  # A copy of a fixed size is one instruction.
         memcpy(target, source, 4)
     elif nbytes == 8:
         memcpy(target, source, 8)
+    elif 16 <= nbytes <= 128:
+        while done + 16 < nbytes:
+            memcpy(target + done, source + done, 16)
+            done += 16
+        memcpy(target + nbytes - 16, source + nbytes - 16, 16)
     else:
         memcpy(target, source, nbytes)
+
+
+cdef void _take(char* target, Output source, const uint64_t* slots, uint64_t count) noexcept nogil:
+    cdef size_t nbytes = source.nbytes
+    cdef uint64_t i
+    for i in range(count):
+        if i + PREFETCH_ROWS < count:
+            prefetch(source.column + slots[i + PREFETCH_ROWS] * nbytes)
+            prefetch(source.column + (slots[i + PREFETCH_ROWS] + 1) * nbytes - 1)
+        _copy(target + i * nbytes, source.column + slots[i] * nbytes, nbytes)
 
 
 cdef void* _zeros(size_t nbytes) except NULL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from memmap_rpc.replay.ring import Ring
 EVENLY = -1.0  # In place of beta.
 _SETTLE_SECONDS = 0.5  # For writes that are under way, before a deadlock is declared.
 _OVERTAKEN_SECONDS = 1.0  # Even a call that only polls tries this long while writers overtake it.
+
+_seeds = random.Random()
+os.register_at_fork(after_in_child=_seeds.seed)
 
 
 class Sample(NamedTuple):
@@ -42,7 +46,7 @@ class Request(NamedTuple):
 
 def seed_from(generator: Any) -> int:
     if generator is None:
-        return int.from_bytes(os.urandom(8), "little")
+        return _seeds.getrandbits(64)
     if isinstance(generator, np.random.Generator):
         return int(generator.integers(2**63))
     if isinstance(generator, torch.Generator):
@@ -152,7 +156,7 @@ class Sampler:
 
     def _scan(self, batch: Batch, request: Request, seed: int, timeout: float | None) -> str | None:
         """Fill the rest of a batch from a list of all that can be drawn, or say what is missing."""
-        ring, random = self._ring, np.random.default_rng(seed)
+        ring, chance = self._ring, np.random.default_rng(seed)
         deadline, is_overtaken = deadlines.after(timeout) + _OVERTAKEN_SECONDS, False
         try:
             while not deadlines.has_passed(deadline):
@@ -162,10 +166,10 @@ class Sampler:
                 if len(starts) < (request.size if request.is_distinct else 1):
                     return self._shortage(request, len(starts), totals)
                 if request.is_distinct:  # Whichever of these waiting times end first.
-                    batch.take(starts[(random.exponential(size=len(odds)) / odds).argsort()])
+                    batch.take(starts[(chance.exponential(size=len(odds)) / odds).argsort()])
                 else:
                     rest = request.size - batch.filled
-                    batch.take(random.choice(starts, rest, p=odds / odds.sum()))
+                    batch.take(chance.choice(starts, rest, p=odds / odds.sum()))
                 if batch.filled == request.size:
                     return None
                 ring.check_open()
