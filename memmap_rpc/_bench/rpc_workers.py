@@ -6,6 +6,7 @@ They also form a group of memmap_rpc's own, over which rank 0 gives its orders.
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import datetime
 import shutil
 import socket
@@ -13,7 +14,6 @@ import sys
 import tempfile
 import threading
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,6 @@ def _take_part(
     port: int,
 ) -> None:
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "`TorchScript` support")  # From torch's DistributedOptimizer.
     contenders: tuple[str, ...] = (_GROUPS | _WITHOUT_TORCH_RPC)[label]
     if label == "uv":
         memmap_rpc.enable()
@@ -109,6 +108,8 @@ def _take_part(
             todo, lambda job: f"{label and 'TensorPipe '}{label or OWN}: {job[0].case}"
         ):
             rows.append(_measure(work, Scene(plan, contender, folder), label))
+            if (work.case, contender, label) == ("train", STOCK, "uv"):  # What `enable` trains on.
+                rows.append(dataclasses.replace(rows[-1], contender="stock on uv", detail=""))
         _group_done.release(plan.world_size - 1)
     else:  # Unlike shutdown, this call ends if rank 0 dies.
         rpc.rpc_sync(0, _await_group, timeout=0)
