@@ -7,6 +7,8 @@ INSTALL := $(BIN)/pip install --quiet -c $(VENV)/constraints.txt
 
 MOVING_TESTS := $(addprefix tests/test_,loans.py memory.py moves.py sharing_rule.py views.py)
 
+COMPILED := $(subst /,.,$(basename $(wildcard memmap_rpc/*/*.pyx)))
+
 .PHONY: demo test lint conformance soak sanitize allocators peers results install-check
 
 demo: $(VENV)/installed
@@ -22,7 +24,9 @@ test: $(VENV)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PATH=$(BIN):$$PATH cython-lint memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd tests/*.pyx
 	$(BIN)/mypy
+	$(BIN)/stubtest --mypy-config-file pyproject.toml $(COMPILED)
 	$(BIN)/lint-imports
 
 conformance: $(VENV)/installed
@@ -57,7 +61,7 @@ results: $(VENV)/installed
 	$(BENCH) collectives --world_size 4 --json $(RESULTS)/four-ranks.json
 	$(BENCH) inplace --world_size 4 --json $(RESULTS)/readers.json
 	$(BENCH) inplace --sizes 2GB --json $(RESULTS)/large.json
-	$(BIN)/python benchmarks/load.py > $(RESULTS)/load.txt
+	$(BIN)/python benchmarks/load.py $(RESULTS)/load.json
 	PYTHONPATH=tests $(BIN)/python benchmarks/hosts.py $(RESULTS)/hosts.json
 	$(MAKE) peers ARGS="--json $(RESULTS)/peers.json"
 	$(BIN)/python benchmarks/chart.py

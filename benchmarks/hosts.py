@@ -5,7 +5,6 @@ Usage, as root: `PYTHONPATH=tests python benchmarks/hosts.py [FILE.json]`.
 
 import os
 import sys
-from pathlib import Path
 
 import torch
 from containers import ADDRESSES, INTERFACE, contain, two_hosts
@@ -63,9 +62,7 @@ def main():
                     start(contain, host, worker, rank, label, port, theirs)
                 theirs.close()
                 rows += ours.recv()
-    report.print_table(machine, ranked(rows))
-    for path in sys.argv[1:]:
-        Path(path).write_text(report.as_json(machine, ranked(rows)))
+    report.publish(machine, ranked(rows), *sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""What `memmap-rpc bench` does not time: many callers, idleness, kept tensors, deaths and more.
+"""What `memmap-rpc bench` does not time: idleness, kept tensors, the threshold and deaths.
 
-Usage: `python benchmarks/load.py`.
+Usage: `python benchmarks/load.py [FILE.json]`.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import statistics
+import sys
 import time
 
 import psutil
@@ -16,47 +16,26 @@ import torch
 from torch.distributed import rpc
 
 import memmap_rpc
+from memmap_rpc._bench import report
 from memmap_rpc._bench.cases import checksum, expected_checksum, pattern
-from memmap_rpc._bench.timing import Step, measure
+from memmap_rpc._bench.plan import Row, ranked
+from memmap_rpc._bench.timing import Step, measure, rate, summary
 from memmap_rpc.collectives import BrokenWorldException, WorldManager
 
-CALLERS = 5
+WORKERS = 6
 kept = []
 
 
-def call_for(seconds, is_own):
-    count, deadline, api = 0, time.monotonic() + seconds, memmap_rpc.rpc if is_own else rpc
-    while time.monotonic() < deadline:
-        count += 1
-        if api.rpc_sync(0, abs, (-count,)) != count:
-            raise AssertionError("wrong result")
-    return count / seconds
-
-
-def calls_per_second(is_own=False):
-    calls = [rpc.rpc_async(rank, call_for, (2, is_own)) for rank in range(1, CALLERS + 1)]
-    return torch.futures.wait_all(calls)
-
-
-def many_callers(rank):
+def idleness(rank):
     if rank:
-        return
-    ours, own = calls_per_second(), calls_per_second(is_own=True)
+        return []
     kept.append(rpc.rpc_sync(1, memmap_rpc.zeros, (1,)))  # Holding a peer's block keeps a watch on.
-    workers = [psutil.Process(rpc.rpc_sync(r, os.getpid)) for r in range(CALLERS + 1)]
-    for worker in workers:
-        worker.cpu_percent()
+    workers = [psutil.Process(rpc.rpc_sync(each, os.getpid)) for each in range(WORKERS)]
+    before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
     time.sleep(10)
-    busy = sum(worker.cpu_percent() for worker in workers)
-    print(f"Idle: {len(workers)} workers use {busy:.1f}% of a core together")
-    for other in range(CALLERS, -1, -1):
-        rpc.rpc_sync(other, memmap_rpc.disable)
-    stock = calls_per_second()
-    for what, of in ((f"{CALLERS} callers", sum), ("The slowest of them", min)):
-        print(
-            f"{what}: {of(ours):,.0f} calls/s with enable(), {of(own):,.0f} on memmap_rpc.rpc, "
-            f"and {of(stock):,.0f} on stock (uv)"
-        )
+    used = sum(sum(worker.cpu_times()[:2]) for worker in workers) - before
+    used = max(used, 1 / os.sysconf("SC_CLK_TCK"))  # The kernel counts no finer.
+    return [rate("idle", "CPU time in a second", f"{WORKERS} workers", 10, used)]
 
 
 def keep(tensor):
@@ -65,35 +44,41 @@ def keep(tensor):
 
 def many_kept(rank):
     if rank:
-        return
+        return []
     times = []
     for number in range(10_000):
         tensor = memmap_rpc.empty(4096).fill_(number)
         start = time.perf_counter()
         rpc.rpc_sync(1, keep, (tensor,))
         times.append(time.perf_counter() - start)
-    first, last = (statistics.median(part) * 1e6 for part in (times[:1000], times[-1000:]))
-    descriptors = psutil.Process(rpc.rpc_sync(1, os.getpid)).num_fds()
-    print(
-        f"10,000 kept: {first:.0f} us a call at first, {last:.0f} at last; {descriptors} files open"
-    )
+    files = f"{psutil.Process(rpc.rpc_sync(1, os.getpid)).num_fds()} files open"
+    return [
+        Row("kept", "10,000 tensors", 0, "first 1,000", *summary(times[0], times[:1000])),
+        Row(
+            "kept",
+            "10,000 tensors",
+            0,
+            "last 1,000",
+            *summary(times[0], times[-1000:]),
+            None,
+            files,
+        ),
+    ]
 
 
 def threshold(rank):
-    if rank:
-        return
-    print("Microseconds a call:  size   copied      lent, fresh      lent, reused")
-    for size in (16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20):
-        source, medians = pattern(size), []
-        for limit, fresh in ((None, True), (0, True), (0, False)):
+    rows = []
+    for size in () if rank else (16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20):
+        source = pattern(size)
+        for way, limit, fresh in (("copied", None, True), ("fresh", 0, True), ("reused", 0, False)):
             memmap_rpc.enable(threshold=limit)
             step = Step(
                 run=lambda _, tensor: rpc.rpc_sync(1, checksum, (tensor,)),
                 expected=lambda _, size=size: expected_checksum(size, 0),
                 prepare=lambda _, source=source, fresh=fresh: source.clone() if fresh else source,
             )
-            medians.append(measure(step, 0.5, warm_up=5).median * 1e6)
-        print("{:22} KiB {:8.0f} {:16.0f} {:17.0f}".format(size >> 10, *medians))
+            rows.append(Row("threshold", "argument", size, way, *measure(step, 0.5, warm_up=5)))
+    return rows
 
 
 async def lose_a_member(rank, name, backend, clock):
@@ -122,15 +107,14 @@ def deaths(backend):
         for step in (start.start, start.join):
             for process in members:
                 step(process)
-        delays.append(float(clock[:2].max() - clock[2]) * 1e3)
-    print(
-        f"From a kill until both others raise, on {backend}: {max(delays):.0f} ms at worst, of 10"
-    )
+        delays.append(float(clock[:2].max() - clock[2]))
+    return Row("death", "until both others raise", 0, backend, *summary(delays[0], delays))
 
 
 if __name__ == "__main__":
-    memmap_rpc.spawn(many_callers, CALLERS + 1)
-    memmap_rpc.spawn(many_kept, 2)
-    memmap_rpc.spawn(threshold, 2)
-    deaths("memmap")
-    deaths("gloo")
+    machine, rows = report.machine(), []
+    for work, size in ((idleness, WORKERS), (many_kept, 2), (threshold, 2)):
+        rows += memmap_rpc.spawn(work, size)[0]
+    multiprocessing.set_forkserver_preload(["memmap_rpc.collectives", "memmap_rpc._bench.cases"])
+    rows += map(deaths, ("gloo", "memmap"))
+    report.publish(machine, ranked(rows), *sys.argv[1:])

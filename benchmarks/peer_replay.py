@@ -12,7 +12,7 @@ from torch.distributed import rpc
 from memmap_rpc._bench import replay, timing
 from memmap_rpc._bench.replay import BATCH, CAPACITY, VECTORS, Bare, FromTensors, Subject
 from memmap_rpc._launch import launch, rendezvous_file
-from memmap_rpc._torch_rpc.jobs import join_locally
+from memmap_rpc._torch_rpc.lifetime import join_locally
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # That its C++ extension was built for another torch.

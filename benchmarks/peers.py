@@ -9,7 +9,6 @@ import importlib
 import os
 import socket
 import sys
-from pathlib import Path
 
 import torch
 
@@ -35,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="*", help=f"some of: {' '.join(SUBJECTS)}")
     parser.add_argument("--seconds", type=float, default=1.0, help="time given to each row")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--json", help="also write the results to this file")
     given = parser.parse_args()
     if unknown := set(given.subjects) - set(SUBJECTS):
         parser.error(f"no such subject: {', '.join(unknown)}")
@@ -45,9 +44,7 @@ def main():
     for subject in given.subjects or SUBJECTS:
         rows += ranked(importlib.import_module(f"peer_{subject}").run(given.seconds))
     print("Speed-ups are over memmap_rpc, so here a loss is a peer's.")
-    report.print_table(machine, rows)
-    if given.json:
-        given.json.write_text(report.as_json(machine, rows))
+    report.publish(machine, rows, given.json)
 
 
 if __name__ == "__main__":

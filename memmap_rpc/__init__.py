@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memmap_rpc._codec import by_value
-    from memmap_rpc._launch import disable, enable, init, spawn, workers
+    from memmap_rpc._launch import disable, enable, init, workers
     from memmap_rpc._memory import empty, is_shared, share, stats, zeros
     from memmap_rpc._runtime import batched
+    from memmap_rpc._spawning import spawn
     from memmap_rpc.replay import ReplayBuffer, Weights
 
 from memmap_rpc import errors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ReplayBuffer",
     "Weights",
@@ -39,7 +40,8 @@ _LAYERS = {
     "_codec": ("by_value",),
     "_runtime": ("batched",),
     "replay": ("ReplayBuffer", "Weights"),
-    "_launch": ("disable", "enable", "init", "spawn", "workers"),
+    "_launch": ("disable", "enable", "init", "workers"),
+    "_spawning": ("spawn",),
 }
 
 if not TYPE_CHECKING:

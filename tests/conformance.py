@@ -29,8 +29,8 @@ from torch.testing._internal.distributed.rpc.tensorpipe_rpc_agent_test_fixture i
     TensorPipeRpcAgentTestFixture,
 )
 
-import memmap_rpc._torch_rpc.jobs
-from memmap_rpc._launch import substitutes
+import memmap_rpc._torch_rpc.lifetime
+from memmap_rpc import _substitutes as substitutes
 from memmap_rpc._util import deadlines
 
 SETTINGS = {
@@ -162,7 +162,7 @@ def main():
     # Some tests call a worker as soon as their own init_process_group returns, and expect its too.
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     CONTEXT.set_forkserver_preload(
-        [rpc_utils.__name__, memmap_rpc._torch_rpc.jobs.__name__, substitutes.__name__]
+        [rpc_utils.__name__, memmap_rpc._torch_rpc.lifetime.__name__, substitutes.__name__]
     )
     tests = [
         f"{suite}.{name}"

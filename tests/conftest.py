@@ -28,7 +28,7 @@ def pytest_configure(config):
 multiprocessing.set_forkserver_preload(
     [
         "memmap_rpc._launch",
-        "memmap_rpc._torch_rpc.jobs",
+        "memmap_rpc._torch_rpc.lifetime",
         "memmap_rpc.collectives",
         "memmap_rpc.parallel",
         "hypothesis.strategies",

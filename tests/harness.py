@@ -30,7 +30,7 @@ import memmap_rpc
 from memmap_rpc import parallel
 from memmap_rpc._launch import rendezvous_file
 from memmap_rpc._memory import CAN_MOVE
-from memmap_rpc._torch_rpc.jobs import join_locally
+from memmap_rpc._torch_rpc.lifetime import join_locally
 
 gc.freeze()  # Or each collection in a forked worker would visit, and so copy, all of torch.
 
@@ -269,6 +269,12 @@ def drop_kept():
 def live_bytes():
     gc.collect()
     return memmap_rpc.stats().bytes_live
+
+
+def has_waiters(buffer):
+    """Reads the flag that a waiter sets among the counters, which docs/formats.md lists."""
+    slots = buffer._table.slots
+    return slots.region.view()[slots.layout.counters :][:256].cast("Q")[17] != 0
 
 
 def die():

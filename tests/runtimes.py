@@ -50,8 +50,8 @@ def _serve(name, pipe):
 
 def _sender(method):
     def send(peer, func, *args, timeout=DEADLINE):
-        host = peer.runtime.host
-        encoded = encode((func, args, {}), host.dialect)
+        frontend = peer.runtime.frontend
+        encoded = encode((func, args, {}), frontend.dialect)
         return getattr(peer, method)(pack(encoded, peer.for_arguments), encoded.refs, timeout)
 
     return send

@@ -30,7 +30,7 @@ import torch
 from harness import CALLS, CONTEXT, MIB, arena_files, processes, rpc, succeed
 
 import memmap_rpc
-from memmap_rpc._torch_rpc.jobs import join_locally
+from memmap_rpc._torch_rpc.lifetime import join_locally
 
 WORKERS = 4
 MOST_HELD = 40
@@ -338,7 +338,7 @@ def main():
     parser.add_argument("--tensorpipe", action="store_true", help="make no direct calls")
     parser.add_argument("--log", default=os.devnull, help="a file for the workers' stderr")
     given = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.jobs", "memmap_rpc.rpc", "pytest"])
+    CONTEXT.set_forkserver_preload(["memmap_rpc._torch_rpc.lifetime", "memmap_rpc.rpc", "pytest"])
     start = time.monotonic()
     tally = soak(given.calls, given.kills, given.seed, not given.tensorpipe, given.log)
     seconds = time.monotonic() - start

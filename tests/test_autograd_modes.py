@@ -88,6 +88,43 @@ def test_torchs_own_grad_raises_only_if_it_would_miss_a_path():
         torch.autograd.grad(x + y, x)
 
 
+@on_own
+def test_torchs_own_engine_raises_for_a_parameter_that_came_back():
+    x, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    with rpc.autograd.context() as context_id:
+        loss = other * x + 3 * via_sync(1, identity, x)
+        for differentiate in (lambda: torch.autograd.grad(loss, x), loss.backward):
+            with pytest.raises(MemmapRpcError, match="through another worker"):
+                differentiate()
+        assert torch.autograd.grad(loss, other, retain_graph=True) == (1,)
+        rpc.autograd.backward(context_id, [loss.sum()])
+        assert rpc.autograd.get_gradients(context_id)[x] == 4
+
+
+async def add_triple_from_a_thread(x):
+    return x + await asyncio.get_running_loop().run_in_executor(None, via_sync, 0, triple, x)
+
+
+@on_own
+def test_gradient_flows_through_a_coroutines_executor():
+    x = torch.ones((), requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        rpc.autograd.backward(context_id, [via_sync(1, add_triple_from_a_thread, x)])
+        assert rpc.autograd.get_gradients(context_id)[x] == 4
+
+
+class SetsGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return value_of(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            [kept["weight"].grad] = torch.autograd.grad(value_of(1), kept["weight"], grad)
+        return 2 * grad
+
+
 class Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, func, x):
@@ -126,6 +163,7 @@ def test_function_that_calls_backward_itself_raises_if_it_has_weights():
     with rpc.autograd.context() as context_id:
         rpc.autograd.backward(context_id, [via_sync(1, recomputed, triple, x)])
         assert rpc.autograd.get_gradients(context_id)[x] == 3
+    refused("in its own backward", lambda: SetsGrad.apply(via_sync(1, triple, x)))
 
 
 def double_second(first, second):

@@ -1,6 +1,7 @@
 """Calls that wait are run as one batch, and each caller gets its own row."""
 
 import collections
+import contextlib
 import threading
 
 import numpy as np
@@ -9,13 +10,16 @@ import torch
 from harness import (
     CALLS,
     DEADLINE,
+    MIB,
     ON_THE_RUNTIME,
     TORCHS,
     eventually,
     fragile_world,
+    identity,
     kept,
     kill,
     large,
+    live_bytes,
     python,
     rpc,
     via_sync,
@@ -58,7 +62,7 @@ def let_go(waiting):
 
 
 def kept_waiting():
-    return sum(c.state == "queued" for c in memmap_rpc.stats().calls) - 1
+    return sum(c.state == "queued" for c in memmap_rpc.stats().calls)
 
 
 def check_rows(to):
@@ -216,6 +220,92 @@ with memmap_rpc.workers(1) as [name]:
 
 def test_notebooks_function_is_batched_too():
     assert python("-c", NOTEBOOK) == "[4, 4, 4, 4]\n"
+
+
+@batched(max_size=2, max_wait=DEADLINE)
+def applied(func, value):
+    return func[0](value)
+
+
+def for_two(func, first, second):
+    return torch.futures.wait_all([applied(func, first), applied(func, second)])
+
+
+def test_container_without_tensors_is_one_value():
+    assert for_two(lambda rows: [*map(sum, rows)], [1, 2], (10, 20)) == [3, 30]
+    for values in ([1, 2], [10, 20]), ({"a": 1}, {}), ([], [[]]):
+        assert for_two(identity, *values) == [*values]
+    rows = for_two(identity, *({"x": torch.tensor(n), "tokens": [1] * n} for n in (0, 2)))
+    assert rows == [{"x": 0, "tokens": []}, {"x": 2, "tokens": [1, 1]}]
+    masked = [np.ma.array([n, 9], mask=[False, True]) for n in (1, 2)]
+    assert [row.tolist() for row in for_two(identity, *masked)] == [[1, None], [2, None]]
+
+
+@batched(max_wait=0.05)
+def in_order(fields):
+    return torch.stack([*fields.values()], 1)
+
+
+@batched(max_wait=0.05)
+def same(value):
+    return value
+
+
+def test_dicts_keep_their_order_and_tensordicts_that_differ_do_not_mix():
+    pos, goal = {"pos": torch.tensor(1)}, {"goal": torch.tensor(2)}
+    calls = in_order(pos | goal), in_order(goal | pos)
+    assert [call.wait().tolist() for call in calls] == [[1, 2], [2, 1]]
+    calls = [same(TensorDict(pos | more)) for more in ({}, {"label": "a"})]
+    assert [[*call.wait().keys()] for call in calls] == [["pos"], ["pos", "label"]]
+
+
+def test_result_that_cannot_be_cut_into_rows_raises():
+    with pytest.raises(TypeError, match="Normal, which cannot be cut into rows"):
+        call = applied(lambda x: torch.distributions.Normal(x, 1), torch.ones(()))
+        applied(None, torch.ones(()))
+        call.wait()
+
+
+@world(routes=["own"])
+def test_closure_is_batched_with_its_newest_values_and_is_not_kept():
+    factor, weights = 1, memmap_rpc.zeros(MIB)
+    scaled = batched(lambda x: factor * x + weights[0])
+    for factor in (1, 5):
+        assert via_sync(1, scaled, torch.ones(())) == factor
+    eventually(lambda: via_sync(1, live_bytes) == 0)
+
+
+@world(routes=ON_THE_RUNTIME, noisy=True)
+def test_call_counts_as_queued_until_its_batch_runs():
+    first = hold_up()
+    with pytest.raises(RuntimeError, match="doubled on worker1 was still queued"):
+        rpc.rpc_sync(1, doubled, (torch.tensor(6),), timeout=0.5)
+    calls = via_sync(1, memmap_rpc.stats).calls
+    assert [call.state for call in calls if call.function == "doubled"] == ["running", "queued"]
+    via_sync(1, open_gate)
+    assert first.wait() == -2
+
+
+class Slow:
+    @batched(max_size=1)
+    def take(self, data):
+        assert gate.wait(DEADLINE)
+
+
+def new_slow():
+    return rpc.RRef(Slow())
+
+
+@pytest.mark.parametrize("way", ["rpc_sync", "rpc_async"])
+@world(routes=ON_THE_RUNTIME, noisy=True)
+def test_slow_batches_queue_no_more_than_the_limit_even_for_a_caller_that_retries(way):
+    slow = via_sync(1, new_slow)
+    slow.rpc_sync().__repr__()  # Torch's proxy now knows the type.
+    for _ in range(300):
+        with contextlib.suppress(RuntimeError):
+            getattr(slow, way)(timeout=0.004).take(bytes(120_000))
+    assert len(via_sync(1, memmap_rpc.stats).calls) < 200
+    via_sync(1, open_gate)
 
 
 def test_bad_options_are_named():

@@ -4,6 +4,7 @@ import datetime
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 import types
@@ -155,6 +156,11 @@ def test_closing_a_group_is_told_from_losing_a_rank(rank):
     dist.barrier()
 
 
+def is_asleep_in(thread, function):
+    is_there = sys._current_frames()[thread.ident].f_code.co_name == function
+    return is_there and psutil.Process(thread.native_id).status() == psutil.STATUS_SLEEPING
+
+
 @group()
 def test_ctrl_c_ends_a_wait_and_breaks_the_group(rank):
     if rank:
@@ -164,7 +170,7 @@ def test_ctrl_c_ends_a_wait_and_breaks_the_group(rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupt():
-        eventually(lambda: dist.group.WORLD.group.plan.staging.has_sleepers)
+        eventually(lambda: is_asleep_in(threading.main_thread(), "barrier"))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()

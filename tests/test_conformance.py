@@ -41,5 +41,7 @@ assert torch._C._distributed_rpc.PyRRef is memmap_rpc.rpc.RRef and rpc.AllGather
 assert not torch_geometric.distributed.rpc.rpc_is_initialized()
 with pytest.raises(AttributeError, match="memmap_rpc.rpc has replaced .* lacks its _wait_all"):
     rpc.api._wait_all
+with pytest.raises(ImportError, match="lacks its _invoke_rpc"):
+    from torch.distributed.rpc.api import _invoke_rpc
 print("ok")
 """

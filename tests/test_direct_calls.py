@@ -28,7 +28,7 @@ from harness import (
 )
 
 import memmap_rpc
-from memmap_rpc._launch import substitutes
+from memmap_rpc import _substitutes as substitutes
 
 gate = threading.Event()
 

@@ -1,6 +1,7 @@
 """What the package exports, and what importing it and its layers may do."""
 
 import ast
+import graphlib
 import inspect
 import re
 from pathlib import Path
@@ -98,6 +99,22 @@ def test_compiled_modules_follow_the_layers_and_have_stubs():
         allowed = {source.parent.name}.union(*layers[own + 1 :])
         used = re.findall(r"from memmap_rpc(?:\.| import )(\w+)", source.read_text())
         assert set(used) <= allowed, source.name
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for type checking count too, and so do those of compiled modules."""
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_text()
+        for pattern in ("*/*.py", "*/*/*.py", "*/*.pyx")
+        for path in PACKAGE.glob(pattern)
+        if path.stem != "__init__"
+    }
+    graph = {name: set() for name in modules}
+    for name, code in modules.items():
+        for source, names in re.findall(r"from (memmap_rpc\S*) c?import (\([^)]*|.*)", code):
+            graph[name] |= {source, *(f"{source}.{each}" for each in re.findall(r"\w+", names))}
+    assert "memmap_rpc._runtime.peer" in graph["memmap_rpc._runtime.runtime"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_importing_starts_no_thread_and_patches_nothing():

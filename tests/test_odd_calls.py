@@ -9,7 +9,18 @@ import weakref
 import cloudpickle
 import pytest
 import torch
-from harness import CALLS, DEADLINE, eventually, identity, kept, python, rpc, via_sync, world
+from harness import (
+    CALLS,
+    eventually,
+    identity,
+    keep,
+    kept,
+    python,
+    rpc,
+    via_async,
+    via_sync,
+    world,
+)
 
 on_own = world(routes=["own"], noisy=True)
 scale = 1
@@ -26,6 +37,9 @@ def test_class_that_comes_back_stays_as_it_is():
     method, back = Local.scaled, via_sync(1, identity, Local())
     scale = 2
     assert type(back) is Local and Local.scaled is method and back.scaled() == 2
+    via_sync(1, keep, back)  # So the callee goes on knowing the class.
+    scale = 3
+    assert via_sync(1, Local.scaled, back) == via_sync(1, lambda each: each.scaled(), back) == 3
 
 
 async def leave(_):
@@ -116,6 +130,41 @@ def test_error_without_a_text_arrives_promptly():
             assert "Unprintable" in caught.value.args[0]
 
 
+class WithFields(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class Exiting(Exception):
+    def __str__(self):
+        sys.exit(1)
+
+    __repr__ = __str__
+
+
+def fail_with(kind):
+    raise kind
+
+
+@on_own
+def test_error_that_cannot_be_inspected_arrives_promptly():
+    for kind in (WithFields, Exiting):
+        for call in (via_sync, via_async):
+            with pytest.raises(RuntimeError, match=kind.__name__):
+                call(1, fail_with, kind)
+
+
+async def wait_with_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        await asyncio.sleep(0)
+
+
+@on_own
+def test_hooks_on_saved_tensors_cannot_leak_into_other_calls():
+    with pytest.raises(RuntimeError, match="Cannot await inside"):
+        via_sync(1, wait_with_hooks)
+
+
 def fail_below(depth, call, kind):
     if not depth:
         raise kind("the cause")
@@ -164,7 +213,7 @@ print([(a, b, type(c) is Answer) for a, b, c in memmap_rpc.spawn(main, 2)])
 
 
 def test_spawn_runs_the_main_of_a_notebook():
-    assert python("-c", NOTEBOOK, timeout=DEADLINE) == "[(0, 1.0, True), (1, 1.0, True)]\n"
+    assert python("-", input=NOTEBOOK) == "[(0, 1.0, True), (1, 1.0, True)]\n"
 
 
 PRELOADED = """

@@ -47,8 +47,8 @@ def write_until_stopped(buffer, count):
 
 
 def is_in_mid_copy(buffer):
-    ring = buffer._table.ring
-    return (ring.layout.views(ring.region).stamps & np.uint64(7) == 1).any()
+    slots = buffer._table.slots
+    return (slots.layout.views(slots.region).stamps & np.uint64(7) == 1).any()
 
 
 @pytest.mark.parametrize("alpha", [None, 1])
@@ -114,6 +114,8 @@ def test_padded_windows_start_at_every_row_of_an_episode_that_is_over(options):
         }  # fmt: skip
         assert torch.equal(key, data["id"] - 1) and torch.equal(data["both"][..., 1], data["id"])
         assert not any(each[key < 0].any() for each in (data["both"], *data["sum"].values()))
+    if "by_priority" in options:
+        assert buffer.update_priority(key, torch.ones(key.shape)) == (key >= 0).sum()
     with pytest.raises(TypeError, match="without slice_len"):
         buffer.sample(1, pad=True)
 

@@ -7,7 +7,6 @@ import random
 import signal
 import time
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -32,8 +31,7 @@ from harness import (
 from runtimes import WAYS, call, here, remote, runtime, submit, workers
 
 import memmap_rpc
-from memmap_rpc._runtime import Peer, handover, peer
-from memmap_rpc._torch_rpc import forks as kept_forks
+from memmap_rpc._runtime import handover
 from memmap_rpc.errors import BrokenError
 
 held = {}  # Refs, by the label of their value.
@@ -262,12 +260,11 @@ def forks():
 
 
 @world(routes=["direct"])
-def test_torchs_rref_is_forked_once_however_often_it_is_passed():
+def test_torchs_rref_leaves_no_fork_behind_however_often_it_is_passed():
     rref = rpc.RRef(torch.ones(1))
-    seen = {via_sync(1, str, rref) for _ in range(50)}  # The text has the fork's id.
-    assert len(seen) == 2
+    assert all(via_sync(1, bool, rref) for _ in range(50))
     bounce(rref, 200)
-    eventually(lambda: kept["hops"] == 0 and forks() <= 3)
+    eventually(lambda: kept["hops"] == 0 and forks() == 0)
 
 
 @fragile_world(3, routes=ON_THE_RUNTIME)
@@ -287,61 +284,10 @@ def test_torchs_rref_is_freed_though_a_worker_that_once_had_it_was_killed():
     rref = new_rref(1)
     for _ in range(3):
         via_sync(1, bool, rref)
-    eventually(lambda: forks() == 1)
+    eventually(lambda: forks() == 0)
     kill(1)
     del rref
     eventually(lambda: not labels_alive())
-
-
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGCONT])
-@fragile_world(3, routes=["direct"])
-def test_torchs_rref_is_freed_whatever_becomes_of_a_stopped_worker_that_once_had_it(ending):
-    rrefs = {label: new_rref(label) for label in range(40)}
-    for label in [*rrefs] * 2:
-        via_sync(1 if label else 2, bool, rrefs[label])
-    eventually(lambda: forks() == len(rrefs))
-    suspend(pid := via_sync(1, os.getpid))
-    with mock.patch.object(Peer, "answers", autospec=True, side_effect=Peer.answers) as questions:
-        while rrefs:
-            rrefs.popitem()
-        eventually(lambda: 0 not in labels_alive())  # Dropped last, and the other worker had it.
-        os.kill(pid, ending)
-        eventually(lambda: not labels_alive())
-    assert questions.call_count <= 3  # With one for each RRef, values pile up behind a busy worker.
-    assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
-
-
-def kept_by_worker1(label):
-    before, rref = forks(), new_rref(label)
-    for _ in range(2):
-        via_sync(1, bool, rref)
-    eventually(lambda: forks() == before + 1)
-    return rref
-
-
-@fragile_world(routes=["direct"])
-def test_worker_that_answers_for_a_dropped_rref_has_heard_of_the_drop():
-    """Or the value would stay for good if that worker died before the next message."""
-    peer._FLUSH_SECONDS = 2 * DEADLINE
-    kept_by_worker1(1)
-    eventually(lambda: not labels_alive())
-
-
-def release_as_at_shutdown():
-    rpc.api._delete_all_user_and_unforked_owner_rrefs()
-
-
-@fragile_world(routes=["direct"])
-def test_rref_that_a_worker_released_before_it_died_leaves_no_trace():
-    rrefs = [kept_by_worker1("released")]
-    via_sync(1, release_as_at_shutdown)
-    eventually(lambda: forks() == 0)
-    rrefs.append(kept_by_worker1("kept"))
-    kill(1)
-    while rrefs:
-        del rrefs[0]
-    eventually(lambda: not labels_alive())
-    assert rpc._rref_context_get_debug_info()["num_owner_rrefs"] == "0"
 
 
 def forward(rref):
@@ -355,15 +301,12 @@ def label_of_forwarded():
 
 @fragile_world(3, routes=["direct"])
 def test_rref_that_a_worker_passed_on_just_before_it_died_keeps_its_value():
-    kept_forks._GRACE_SECONDS = DEADLINE
-    rref, receiver = kept_by_worker1(7), via_sync(2, os.getpid)
+    rref, receiver = new_rref(7), via_sync(2, os.getpid)
     via_sync(1, via_sync, 2, int)  # The two are connected.
     suspend(receiver)
     via_sync(1, forward, rref)
     kill(1)
-    with mock.patch.object(kept_forks, "deadlines", wraps=kept_forks.deadlines) as waits:
-        del rref
-        eventually(lambda: waits.poll_until.called or not labels_alive())
+    del rref
     os.kill(receiver, signal.SIGCONT)
     assert via_sync(2, label_of_forwarded) == 7
 
@@ -412,7 +355,9 @@ def profile_until_set(flag):
 
 @fragile_world(routes=["direct"])
 def test_dropping_an_rref_adds_nothing_to_the_profile_of_a_worker_that_had_it():
-    rref, flag = kept_by_worker1(1), memmap_rpc.zeros(1)
+    rref, flag = new_rref(1), memmap_rpc.zeros(1)
+    via_sync(1, bool, rref)
+    eventually(lambda: forks() == 0)
     requests = rpc.rpc_async(1, profile_until_set, (flag,))
     eventually(lambda: flag[0] == 1)
     del rref

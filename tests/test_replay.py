@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from harness import DEADLINE, eventually
+from harness import DEADLINE, eventually, has_waiters
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -283,12 +283,10 @@ def waiting():
     with concurrent.futures.ThreadPoolExecutor() as pool:
 
         def start(buffer, method, *args):
-            if (
-                buffer._table.ring.has_waiters
-            ):  # The flag of an earlier waiter lasts until a change.
+            if has_waiters(buffer):  # The flag of an earlier waiter lasts until a change.
                 buffer.extend(numbered(0, 0))
             future = pool.submit(getattr(buffer, method), *args, timeout=DEADLINE)
-            eventually(lambda: buffer._table.ring.has_waiters)
+            eventually(lambda: has_waiters(buffer))
             assert not future.done()
             return future
 

@@ -133,7 +133,7 @@ def test_version_2_files_keep_episodes(kind, tmp_path):
 
 def test_path_buffer_with_damaged_bookkeeping_raises_or_gives_whole_rows(tmp_path):
     whole, rng = (FIXTURES / "buffer-v2.bin").read_bytes(), random.Random(0)
-    layout = episodes_buffer()._table.ring.layout
+    layout = episodes_buffer()._table.slots.layout
     places = [layout.stamps, layout.links, layout.counts, layout.leaves, layout.sums, layout.minima]
     for trial in range(300):
         at = rng.choice([0, layout.counters, *places]) + 8 * rng.randrange(8)

@@ -17,6 +17,7 @@ from harness import (
     CALLS,
     DEADLINE,
     eventually,
+    has_waiters,
     identity,
     in_forked_child,
     processes,
@@ -267,7 +268,7 @@ def test_waiting_uses_no_cpu_and_stop_reaches_other_processes():
     buffer = ReplayBuffer(9, {"n": 0})
     with processes() as start:
         waiter = start(wait_for_rows, buffer)
-        eventually(lambda: buffer._table.ring.has_waiters)
+        eventually(lambda: has_waiters(buffer))
 
         def is_asleep():
             before = psutil.Process(waiter.pid).num_ctx_switches()

@@ -1,6 +1,7 @@
 """spawn, init, and the life of a group."""
 
 import contextlib
+import datetime
 import multiprocessing
 import os
 import re
@@ -41,7 +42,7 @@ from memmap_rpc._rpc import lifetime
 from memmap_rpc._runtime import collect_all_hook
 from memmap_rpc._torch_rpc import internals
 from memmap_rpc._torch_rpc.group import state
-from memmap_rpc._torch_rpc.jobs import join_locally
+from memmap_rpc._torch_rpc.lifetime import join_locally
 from memmap_rpc.errors import MemmapRpcError, PeerError, UnsupportedError
 
 
@@ -257,6 +258,25 @@ def test_two_steps_of_one_job_form_two_groups():
         succeed(*(start(task_of_a_step, *place, port, done) for place in order))
 
 
+def short_task(step, rank, port):
+    os.environ.update(LOOPBACK, SLURM_PROCID=str(rank), SLURM_NTASKS="2", SLURM_JOB_ID="7")
+    os.environ.update(SLURM_STEP_ID=str(step), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with memmap_rpc.init(torch_rpc=False):
+        assert memmap_rpc.rpc.rpc_sync(1 - rank, step_of_this_task) == step
+
+
+def test_step_meets_though_the_one_that_had_the_port_has_ended():
+    port = free_port()
+    with processes() as start:
+        first = start(short_task, 0, 0, port)
+        limit = datetime.timedelta(seconds=DEADLINE)
+        directory = torch.distributed.TCPStore("127.0.0.1", port, timeout=limit)
+        second = start(short_task, 1, 0, port)
+        directory.wait(["memmap_rpc/step/7.1"])
+        succeed(first, start(short_task, 0, 1, port))
+        succeed(second, start(short_task, 1, 1, port))
+
+
 def lonely_task(port):
     os.environ.update(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with pytest.raises(TimeoutError, match="2 workers did not meet"), memmap_rpc.init(timeout=1):
@@ -419,7 +439,7 @@ def test_error_from_the_store_does_not_mark_a_near_worker_as_far_for_good():
 EXIT_DURING_CALLS = """
 import sys, threading, time, memmap_rpc, torch
 from torch.distributed import rpc
-from memmap_rpc._torch_rpc.jobs import join_locally
+from memmap_rpc._torch_rpc.lifetime import join_locally
 
 def work(tensor):
     return tensor @ tensor

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -81,6 +82,26 @@ def use_workers():
 def test_workers_serve_this_process_until_the_block_ends():
     with processes() as start:
         succeed(start(use_workers))
+
+
+def kill_and_return(rank):
+    if rank == 0:
+        os.kill(rpc.rpc_sync(1, os.getpid), signal.SIGKILL)
+    return rank
+
+
+def kill_at_the_end():
+    for pause in (0, 0.002, 0.01):
+        with memmap_rpc.workers(1, restarts=1):
+            kill_and_return(0)
+            time.sleep(pause)
+
+
+def test_worker_that_is_killed_as_the_run_ends_takes_a_restart_and_no_more():
+    results = memmap_rpc.spawn(kill_and_return, 2, torch_rpc=False, restarts=1, timeout=DEADLINE)
+    assert results == [0, 1]
+    with processes() as start:
+        succeed(start(kill_at_the_end))
 
 
 def lead(pipe):

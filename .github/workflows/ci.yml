@@ -23,6 +23,16 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install -y libjemalloc2 libtcmalloc-minimal4
       - run: sudo env "PATH=$PATH" make allocators
 
+  sanitize:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make sanitize
+
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -20,10 +20,10 @@ from memmap_rpc import parallel, rpc
 from memmap_rpc._bench import splitting, training
 from memmap_rpc._bench.plan import Plan
 from memmap_rpc._bench.timing import Step
-from memmap_rpc.parallel import backend
 
 STOCK, NAMED, HANDLES, DIRECT = "stock", "named file", "memmap_rpc", "memmap_rpc direct"
 OWN, ALONE = "memmap_rpc.rpc", "one process"
+_MAIN = STOCK, DIRECT, OWN
 _SIZES = (4 << 10, 1 << 20, 64 << 20)
 _REFERENCE_SIDE = 10_000
 _ROW = 10
@@ -31,6 +31,8 @@ _IN_FLIGHT = 64
 _MANY = 200
 _HOLDERS = 64
 _ROW_SIZE = 100_000_000
+
+_Sizes = tuple[int, ...] | None  # None leaves a case its own.
 
 # What a worker keeps between the calls of one piece of work.
 kept: dict[str, Any] = {}
@@ -81,35 +83,7 @@ class Work(NamedTuple):
 
 def works(plan: Plan) -> Iterator[Work]:
     for case in plan.cases:
-        if case == "summary":
-            yield from _summary()
-        elif case == "call":
-            yield from _calls()
-        elif case == "inplace":
-            for size in plan.sizes or (4 * _REFERENCE_SIDE**2,):
-                yield Work(case, "remote", size, functools.partial(_inplace, size, _remote))
-                yield Work(case, "rpc_sync", size, functools.partial(_inplace, size, _sync))
-        elif case == "send":
-            for size in plan.sizes or _SIZES:
-                for kind in ("fresh", "reused", "shared"):
-                    yield Work(case, kind, size, functools.partial(_send, size, kind))
-        elif case == "lend":
-            yield from _loans(plan.sizes)
-        elif case == "holders":
-            for count in (0, _HOLDERS):
-                name, build = f"{count} other holders", functools.partial(_held, count)
-                yield Work(case, name, 256 * _MANY, build, (DIRECT, OWN))
-        elif case == "echo":
-            for size in plan.sizes or _SIZES:
-                yield Work(case, "result", size, functools.partial(_echo, size))
-        elif case == "train":
-            for size in plan.sizes or training.SIZES:
-                train = functools.partial(_train, size)
-                yield Work(case, "step", size, train, (STOCK, DIRECT, OWN))
-        elif case == "parallel":
-            for job in splitting.jobs(plan.sizes):
-                split = functools.partial(_split, job)
-                yield Work(case, job.name, job.size, split, (STOCK, DIRECT, OWN, ALONE))
+        yield from _WORKS[case](plan.sizes)
 
 
 def pattern(size: int) -> torch.Tensor:
@@ -135,7 +109,7 @@ def _remote(api: Any, to: int, func: Any, args: Any = ()) -> Any:
     return api.remote(to, func, args).to_here()
 
 
-def _summary() -> Iterator[Work]:
+def _summary(_: _Sizes) -> Iterator[Work]:
     for case, name, size, label in (
         ("inplace", "remote", None, "Reference program: change a row of 400 MB"),
         ("lend", "row of a plain tensor", _ROW_SIZE, "Change a row of a plain 100 MB argument"),
@@ -146,10 +120,10 @@ def _summary() -> Iterator[Work]:
     ):
         plan = Plan((case,), None if size is None else (size,))
         [work] = (work for work in works(plan) if work.name == name)
-        yield work._replace(case="summary", name=label, contenders=(STOCK, DIRECT, OWN))
+        yield work._replace(case="summary", name=label, contenders=_MAIN)
 
 
-def _calls() -> Iterator[Work]:
+def _calls(_: _Sizes) -> Iterator[Work]:
     def work(name: str, size: int, build: Callable[[Scene], Step]) -> Work:
         return Work("call", name, size, build, (STOCK, HANDLES, DIRECT, OWN))
 
@@ -170,15 +144,14 @@ def _calls() -> Iterator[Work]:
     yield work(f"TensorDict of {_MANY}", 256 * _MANY, lambda scene: _untouched(scene, batch))
 
 
-def _loans(sizes: tuple[int, ...] | None) -> Iterator[Work]:
-    contenders = STOCK, DIRECT, OWN
+def _loans(sizes: _Sizes) -> Iterator[Work]:
     for size in sizes or (_ROW_SIZE,):
         for kind in ("plain", "shared"):
             build = functools.partial(_change_row, size, kind)
-            yield Work("lend", f"row of a {kind} tensor", size, build, contenders)
+            yield Work("lend", f"row of a {kind} tensor", size, build, _MAIN)
     for size in sizes or _SIZES[-1:]:
         for kind in ("kept", "unmovable", "by_value", "array"):
-            yield Work("lend", kind, size, functools.partial(_send, size, kind), contenders)
+            yield Work("lend", kind, size, functools.partial(_send, size, kind), _MAIN)
 
 
 def _same(number: int) -> int:
@@ -364,6 +337,37 @@ def _train(size: int, scene: Scene) -> Step:
     return training.step(training.Api(scene.rpc, autograd, optim.DistributedOptimizer), size)
 
 
-def _split(job: splitting.Job, scene: Scene) -> Step:
-    backend.forced = backend.of_caller(scene.contender == OWN)
-    return splitting.step(job, None if scene.contender == ALONE else parallel)
+def _split(split: splitting.Split, scene: Scene) -> Step:
+    return splitting.step(split, None if scene.contender == ALONE else parallel)
+
+
+_WORKS: dict[str, Callable[[_Sizes], Iterator[Work]]] = {
+    "summary": _summary,
+    "call": _calls,
+    "inplace": lambda sizes: (
+        Work("inplace", name, size, functools.partial(_inplace, size, call))
+        for size in sizes or (4 * _REFERENCE_SIDE**2,)
+        for name, call in (("remote", _remote), ("rpc_sync", _sync))
+    ),
+    "send": lambda sizes: (
+        Work("send", kind, size, functools.partial(_send, size, kind))
+        for size in sizes or _SIZES
+        for kind in ("fresh", "reused", "shared")
+    ),
+    "lend": _loans,
+    "holders": lambda _: (
+        Work("holders", f"{n} other holders", 256 * _MANY, functools.partial(_held, n), _MAIN[1:])
+        for n in (0, _HOLDERS)
+    ),
+    "echo": lambda sizes: (
+        Work("echo", "result", size, functools.partial(_echo, size)) for size in sizes or _SIZES
+    ),
+    "train": lambda sizes: (
+        Work("train", "step", size, functools.partial(_train, size), _MAIN)
+        for size in sizes or training.SIZES
+    ),
+    "parallel": lambda sizes: (
+        Work("parallel", each.name, each.size, functools.partial(_split, each), (*_MAIN, ALONE))
+        for each in splitting.splits(sizes)
+    ),
+}

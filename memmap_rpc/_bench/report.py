@@ -53,6 +53,13 @@ def print_table(host: Machine, rows: list[Row]) -> None:
     console.print(f"{versions}\n{host['cores']} cores ({host['cpu']}), load {host['load']}")
 
 
+def publish(host: Machine, rows: list[Row], path: str | None = None) -> None:
+    """How each script in `benchmarks` ends."""
+    print_table(host, rows)
+    if path:
+        Path(path).write_text(as_json(host, rows))
+
+
 def _new_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
 

@@ -1,4 +1,4 @@
-"""The processes of the RPC cases. They start anew for each of TensorPipe's two transports.
+"""The processes of the RPC cases. They start anew for each transport.
 
 They also form a group of memmap_rpc's own, over which rank 0 gives its orders.
 """
@@ -31,10 +31,13 @@ from memmap_rpc._launch import Report, has_torch_rpc, launch, rendezvous_file
 from memmap_rpc._rpc import lifetime
 from memmap_rpc.errors import MemmapRpcError
 
-# Stock RPC's default transports spin on a core, so they cannot run beside the others. Both groups
-# start with the default options, but the second does so under `enable`, which chooses uv.
-_GROUPS = {"default": (STOCK, NAMED, HANDLES), "uv": (STOCK, NAMED, HANDLES, DIRECT, OWN, ALONE)}
-_WITHOUT_TORCH_RPC = {"": (OWN, ALONE)}
+# Stock RPC's default transports spin on a core, so they cannot run beside the others. The second
+# group starts under `enable`, which chooses uv. The third does without torch's RPC.
+_GROUPS = {
+    "default": (STOCK, NAMED, HANDLES),
+    "uv": (STOCK, NAMED, HANDLES, DIRECT),
+    "": (OWN, ALONE),
+}
 _FILES_LINGER_SECONDS = 2.2  # A connection keeps a file mapped for two sweeps.
 _WEIGHED_FROM = 16 << 20  # Below this, a process's own noise hides what a tensor takes.
 _MEETING_SECONDS = 300
@@ -49,9 +52,9 @@ def run(plan: Plan, rank: int | None, port: int) -> list[Row]:
         print(f"Rank {rank} of {plan.world_size} is waiting on port {port}.", file=sys.stderr)
     rows: list[Row] = []
     # New processes for each group: torch never frees an RRef of a process's second group.
-    for number, label in enumerate(_GROUPS if has_torch_rpc() else _WITHOUT_TORCH_RPC):
+    for number, label in enumerate(_GROUPS if has_torch_rpc() else [""]):
         with rendezvous_file() as meeting, _folder(plan) as folder:
-            place = (meeting, None, 0) if rank is None else (None, rank, port + number)
+            place = (meeting, None, 0) if rank is None else (None, rank, port + number % 2)
             rows += launch(_take_part, names, (plan, label, folder, *place), None)[0]
     return rows
 
@@ -78,7 +81,7 @@ def _take_part(
     port: int,
 ) -> None:
     torch.set_num_threads(1)
-    contenders: tuple[str, ...] = (_GROUPS | _WITHOUT_TORCH_RPC)[label]
+    contenders: tuple[str, ...] = _GROUPS[label]
     if label == "uv":
         memmap_rpc.enable()
     elif label and plan.seconds <= Plan.seconds:  # A quick look favours only stock.
@@ -97,15 +100,15 @@ def _take_part(
         )
     info, options = rpc.WorkerInfo(f"worker{rank}", rank), rpc.TensorPipeRpcBackendOptions()
     if label:
-        from memmap_rpc._torch_rpc import jobs
+        from memmap_rpc._torch_rpc import lifetime as torchs
 
-        jobs.join_locally(info.name, rank, plan.world_size, url, None)
+        torchs.join_locally(info.name, rank, plan.world_size, url, None)
     lifetime.join(store, "127.0.0.1", info, plan.world_size, options, _MEETING_SECONDS)
     rows: list[Row] = []
     if rank == 0:
         todo = [(w, c) for w in cases.works(plan) for c in w.contenders if c in contenders]
         for work, contender in progress.shown(
-            todo, lambda job: f"{label and 'TensorPipe '}{label or OWN}: {job[0].case}"
+            todo, lambda each: f"{label and 'TensorPipe '}{label or OWN}: {each[0].case}"
         ):
             rows.append(_measure(work, Scene(plan, contender, folder), label))
             if (work.case, contender, label) == ("train", STOCK, "uv"):  # What `enable` trains on.
@@ -114,7 +117,7 @@ def _take_part(
     else:  # Unlike shutdown, this call ends if rank 0 dies.
         rpc.rpc_sync(0, _await_group, timeout=0)
     if label:
-        jobs.leave()
+        torchs.leave()
     rpc.shutdown()  # Last, since rank 0 may host the store that torch's shutdown reads.
     report(rows)
 

@@ -12,7 +12,7 @@ from memmap_rpc._bench.timing import Step
 _WIDTH = 256
 
 
-class Job(NamedTuple):
+class Split(NamedTuple):
     name: str
     size: int
     func: Callable[[torch.Tensor], torch.Tensor]
@@ -29,21 +29,21 @@ def _compute(batch: torch.Tensor) -> torch.Tensor:
     return batch.mean()
 
 
-def jobs(sizes: tuple[int, ...] | None) -> list[Job]:
-    means = [Job("mean", size, _mean) for size in sizes or (4 << 10, 64 << 20)]
-    return [*means, Job("compute", 1 << 20, _compute)]
+def splits(sizes: tuple[int, ...] | None) -> list[Split]:
+    means = [Split("mean", size, _mean) for size in sizes or (4 << 10, 64 << 20)]
+    return [*means, Split("compute", 1 << 20, _compute)]
 
 
-def step(job: Job, api: Any) -> Step:
+def step(split: Split, api: Any) -> Step:
     """Reduces one reused batch to its mean. With no `api`, this process does it all."""
-    batch = torch.zeros(max(job.size // 4 // _WIDTH, 1), _WIDTH)
+    batch = torch.zeros(max(split.size // 4 // _WIDTH, 1), _WIDTH)
 
     def prepare(number: int) -> None:
         batch[-1, -1] = number % 100 * batch.numel()
 
     def run(*_: Any) -> Any:
         if api is None:
-            return job.func(batch)
-        return api.remote_sync_call(job.func, args=(batch,), reducer=api.mean_reducer)
+            return split.func(batch)
+        return api.remote_sync_call(split.func, args=(batch,), reducer=api.mean_reducer)
 
     return Step(run, lambda number: number % 100, prepare, lambda mean: round(float(mean), 3))

@@ -11,7 +11,8 @@ from typing import Any
 import cloudpickle
 
 _MAIN = "__main__", "__mp_main__"
-_known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # Those that were sent or received whole.
+# For each class that was sent or received whole, whether this process defined it.
+_is_original = weakref.WeakKeyDictionary[type, bool]()
 
 
 @functools.cache
@@ -44,14 +45,16 @@ def is_importable(obj: Any) -> bool:
 
 
 def leaving_known_class(cls: type, reduced: Any) -> Any:
-    """Cloudpickle finds a class that the receiver has already, but then overwrites its methods."""
+    """Cloudpickle finds a class that the receiver has already, but then overwrites its methods.
+
+    Only the original may do that to a copy, which so gets the latest values of its globals.
+    """
     if not isinstance(reduced, tuple) or len(reduced) < 6:
         return reduced
-    _known_classes.add(cls)
-    return *reduced[:5], functools.partial(_fill_if_new, reduced[5])
+    return *reduced[:5], functools.partial(_fill, reduced[5], _is_original.setdefault(cls, True))
 
 
-def _fill_if_new(fill: Any, cls: type, state: Any) -> None:
-    if cls not in _known_classes:
+def _fill(fill: Any, is_from_original: bool, cls: type, state: Any) -> None:
+    if cls not in _is_original or (is_from_original and not _is_original[cls]):
         fill(cls, state)
-        _known_classes.add(cls)
+        _is_original[cls] = False

@@ -9,7 +9,7 @@ from memmap_rpc._launch.enabling import (
 )
 from memmap_rpc._launch.environment import read_job
 from memmap_rpc._launch.processes import Report, launch
-from memmap_rpc._launch.starting import init, join_job, rendezvous_file, spawn, workers
+from memmap_rpc._launch.starting import init, join_job, rendezvous_file, run_workers, workers
 
 __all__ = [
     "Report",
@@ -23,6 +23,6 @@ __all__ = [
     "launch",
     "read_job",
     "rendezvous_file",
-    "spawn",
+    "run_workers",
     "workers",
 ]

@@ -6,13 +6,17 @@ import contextlib
 import datetime
 import functools
 import re
+import time
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError
+
+_ARRIVED = "memmap_rpc/arrived"
 
 
 class Job(NamedTuple):
@@ -56,17 +60,31 @@ def store_of(job: Job, timeout: float) -> Iterator[dist.Store]:
         return
     url: Any = urllib.parse.urlparse(job.url)
     at = functools.partial(dist.TCPStore, url.hostname, timeout=limit, wait_for_workers=False)
-    key = f"memmap_rpc/step/{job.step}"
-    if job.rank:
-        yield at(int(at(url.port).get(key)))
-        return
-    try:
-        directory = at(url.port, is_master=True, multi_tenant=True)
-    except dist.DistNetworkError:  # Another step has the port.
-        directory = at(url.port)
-    store = at(0, is_master=True)
-    directory.set(key, str(store.port))
+    key, deadline = f"memmap_rpc/step/{job.step}", deadlines.after(timeout)
+    store: Any = None if job.rank else at(0, is_master=True)
+    while True:  # The directory ends with the step that hosts it, and then another takes over.
+        try:
+            if store is None:
+                (store := at(int(at(url.port).get(key)))).add(_ARRIVED, 1)
+            elif job.rank == 0:
+                directory = _directory(at, url.port)
+                while store.add(_ARRIVED, 0) < job.world_size - 1:
+                    if deadlines.has_passed(deadline):
+                        raise TimeoutError("Not every task of the step has started.")
+                    directory.set(key, str(store.port))
+                    time.sleep(0.02)
+            break
+        except dist.DistNetworkError:
+            if deadlines.has_passed(deadline):
+                raise
     yield store
+
+
+def _directory(at: Any, port: int) -> Any:
+    try:
+        return at(port, is_master=True, multi_tenant=True)
+    except dist.DistNetworkError:  # Another step has the port.
+        return at(port, timeout=datetime.timedelta(seconds=2))
 
 
 def _text(variables: Mapping[str, str], name: str) -> str:

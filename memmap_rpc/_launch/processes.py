@@ -32,7 +32,7 @@ _DIALECT = Dialect(sends_code=True)
 _EXIT_SECONDS = 1.0
 _CARRIED = 1
 _STARTED, _REPORTED, _FAILED = range(3)
-FINISH, ABORT = b"F", b"A"
+_FINISH, _ABORT = b"F", b"A"
 
 
 class Inherited:
@@ -88,6 +88,7 @@ class Supervisor:
         self._children: dict[int, _Child] = {}
         self._results: dict[_Child, Any] = {}
         self._has_started = self._is_told = False
+        self._restarts_no_more = threading.Event()
         self._commander, self._orders = socket.socketpair()
 
     def __enter__(self) -> Supervisor:
@@ -109,16 +110,22 @@ class Supervisor:
         _end(list(children.values()), _EXIT_SECONDS)
 
     def keep_serving(self) -> None:
-        """Supervise until another thread gives an order. The processes end when this returns."""
+        """Supervise until `finish` or `abort`. The processes end when this returns."""
         try:
             self.gather(until_told=True)
+            self._restarts_no_more.set()
             self.release()
         finally:
+            self._restarts_no_more.set()
             self.end()
 
-    def order(self, order: bytes) -> None:
-        """FINISH or ABORT, from any thread."""
-        self._commander.send(order)
+    def finish(self) -> None:
+        """From another thread. This waits for any replacement, which needs the group to join."""
+        self._commander.send(_FINISH)
+        self._restarts_no_more.wait()
+
+    def abort(self) -> None:
+        self._commander.send(_ABORT)
 
     def gather(self, until_told: bool = False) -> list[Any]:
         """What each has reported."""
@@ -139,8 +146,15 @@ class Supervisor:
         while running:
             for sentinel in self._wait(list(running)):
                 self._results[child := running.pop(sentinel)] = None
-                if child.exit_code() != 0:
+                if (code := child.exit_code()) != 0 and not self._excuses(child, code):
                     raise child.death()
+
+    def _excuses(self, child: _Child, code: int | None) -> bool:
+        """One that is killed once all have reported takes a restart, but has nothing left to do."""
+        if child is self._children.get(0) or not self._restarts or code is None or code > 0:
+            return False
+        self._restarts -= 1
+        return True
 
     def _start(self, rank: int) -> None:
         self._children[rank] = child = _Child(self._names[rank])
@@ -182,7 +196,7 @@ class Supervisor:
     def _wait(self, watched: list[Any]) -> list[Any]:
         left = None if self._timeout is None else deadlines.left(self._deadline)
         if self._orders in (ready := wait([*watched, self._orders], left)):
-            if self._orders.recv(1) == ABORT:
+            if self._orders.recv(1) == _ABORT:
                 raise ClosedError("The workers were ended.")
             self._is_told = True
         if ready:

@@ -31,30 +31,17 @@ T = TypeVar("T")
 _STARTING_SECONDS = 1800.0  # The parent ends all workers as soon as one of them fails to start.
 
 
-def spawn(
+def run_workers(
     fn: Callable[..., T],
     world_size: int,
-    args: Sequence[Any] = (),
-    *,
-    names: Sequence[str] | None = None,
-    threads: int = 1,
-    timeout: float | None = None,
-    torch_rpc: bool = True,
-    restarts: int = 0,
+    args: Sequence[Any],
+    names: Sequence[str] | None,
+    threads: int,
+    timeout: float | None,
+    torch_rpc: bool,
+    restarts: int,
 ) -> list[T]:
-    """Call `fn(rank, *args)` in `world_size` new workers, and return the results by rank.
-
-    Workers serve calls until all have returned. The first failure, or Ctrl-C, ends them all.
-    They use the settings of this process's `enable`, if it was called.
-
-    Args:
-        names: The workers' RPC names; "worker0", "worker1" and so on by default.
-        threads: Each worker's `torch.set_num_threads`.
-        timeout: Seconds after which all are ended and TimeoutError is raised.
-        torch_rpc: Also start torch's RPC, if torch has it. `memmap_rpc.rpc` is always started.
-        restarts: So many times in all, a worker other than rank 0 that dies or raises is started
-            again. This needs `torch_rpc=False`.
-    """
+    """The rest of `spawn`."""
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}.")
     if not isinstance(args, list | tuple):
@@ -108,12 +95,12 @@ def workers(count: int, *, threads: int = 1, restarts: int = 0) -> Iterator[list
                 outcome.result(0)  # A worker has failed to start.
                 raise
             yield names[1:]
-            supervisor.order(processes.FINISH)
+            supervisor.finish()
             if state.group is not None:
                 lifetime.shutdown()
             outcome.result()
         finally:
-            supervisor.order(processes.ABORT)
+            supervisor.abort()
             if state.group is not None:
                 lifetime.shutdown(graceful=False)
 
@@ -167,16 +154,16 @@ def _worker(
     enabling.ensure_enabled()
     path, info = f"/proc/self/fd/{rendezvous}", WorkerInfo(names[rank], rank)
     if torch_rpc := torch_rpc and enabling.has_torch_rpc():
-        from memmap_rpc._torch_rpc import jobs
+        from memmap_rpc._torch_rpc import lifetime as torchs
 
-        jobs.join_locally(info.name, rank, len(names), f"file://{path}", None)
+        torchs.join_locally(info.name, rank, len(names), f"file://{path}", None)
     _join(rendezvous, info, len(names))
     report.started()
     report(fn(rank, *args))
     if state.group is not None:
         lifetime.shutdown()
     if torch_rpc:
-        jobs.leave()
+        torchs.leave()
 
 
 @contextlib.contextmanager
@@ -229,10 +216,10 @@ def join_job(
         # This comes last, and so keeps rank 0's store until the others have left torch's group.
         stack.push(_leave)
         if torch_rpc:
-            from memmap_rpc._torch_rpc import jobs
+            from memmap_rpc._torch_rpc import lifetime as torchs
 
             place = store, job.rank, job.world_size
-            info = stack.enter_context(jobs.joined(name, place, timeout, backend, options))
+            info = stack.enter_context(torchs.joined(name, place, timeout, backend, options))
         yield info
 
 

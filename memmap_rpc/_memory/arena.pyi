@@ -1,7 +1,7 @@
 from memmap_rpc._memory.segment import Segment
-from memmap_rpc._util.timer import PeriodicTask
+from memmap_rpc._util.timer import PeriodicCallback
 
-orphan_sweeper: PeriodicTask
+orphan_sweeper: PeriodicCallback
 
 class Owner: ...
 class Seat: ...

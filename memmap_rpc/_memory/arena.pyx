@@ -261,4 +261,4 @@ def clear_orphans():
     return holds_any
 
 
-orphan_sweeper = timer.PeriodicTask(1.0, clear_orphans)
+orphan_sweeper = timer.PeriodicCallback(1.0, clear_orphans)

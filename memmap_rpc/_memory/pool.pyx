@@ -95,7 +95,7 @@ cdef class Pool(Owner):
     """Safe to use from any thread, and from a signal handler."""
 
     def __cinit__(self):
-        self.sweeper = timer.PeriodicTask(1.0, self._sweep)
+        self.sweeper = timer.PeriodicCallback(1.0, self._sweep)
         self._reset()
 
     def _reset(self):

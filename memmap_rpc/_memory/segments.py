@@ -59,5 +59,5 @@ def _sweep() -> bool:
     return bool(_recent)
 
 
-_sweeper = timer.PeriodicTask(_IDLE_SECONDS, _sweep)
+_sweeper = timer.PeriodicCallback(_IDLE_SECONDS, _sweep)
 os.register_at_fork(after_in_child=_recent.clear)

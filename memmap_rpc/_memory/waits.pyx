@@ -24,8 +24,8 @@ cdef extern from * nogil:
     void relax "mm_relax"()
 
 
-# A call that has slept runs on cold caches, and a window of 250 us left a 180 us call stuck at
-# 370: too slow to catch by spinning, and so always slow.
+# The spin must outlast a call that runs on cold caches. Otherwise one sleep makes every later call
+# sleep too.
 cdef double SPIN_SECONDS = 1e-3
 # A spin keeps its core for this long between two yields, unless another thread wants the core.
 cdef double TURN_SECONDS = 5e-6

@@ -26,8 +26,8 @@ def other_version(theirs):
 cdef class Channel:
     """Messages arrive whole, once, and in order, until either end closes it."""
 
-    def watch(self, pool, callback):
-        """Have a thread of the pool call `callback` when there may be news. Returns a key."""
+    def watch(self, executor, callback):
+        """Have a thread of the executor call `callback` when there may be news. Returns a key."""
         raise NotImplementedError
 
     cdef put(self, Message message, double deadline):

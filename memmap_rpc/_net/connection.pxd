@@ -18,7 +18,7 @@ cdef class Connection(Channel):
     cdef bint is_watched  # Then so is the other end, which takes in descriptors as they come.
 
     cdef map_rings(self, int fd, bint is_opener)
-    cdef bint write(self, Message message) except -1
+    cdef bint write_record(self, Message message) except -1
     cdef take_packets(self)
     cdef on_hello(self, bytes packet, list descriptors)
     cdef Delivery read(self, list evicted)

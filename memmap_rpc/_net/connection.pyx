@@ -67,9 +67,9 @@ cdef class Connection(Channel):
     def fileno(self):
         return self.socket.get()
 
-    def watch(self, pool, callback):
+    def watch(self, executor, callback):
         self.is_watched = True
-        return pool.watch(self.socket.get(), callback)
+        return executor.watch(self.socket.get(), callback)
 
     def open(self, bytes label=b""):
         """Make the rings. Messages can follow at once, even if the other end has yet to accept."""
@@ -116,14 +116,14 @@ cdef class Connection(Channel):
             raise self.ending()
         cdef bint was_collecting = PyGC_Disable()
         try:
-            return self.write(message)
+            return self.write_record(message)
         finally:
             if was_collecting:
                 PyGC_Enable()
             if self.exports.dropped:
                 self.exports.dropped.clear()
 
-    cdef bint write(self, Message message) except -1:
+    cdef bint write_record(self, Message message) except -1:
         """Without a message, this tells the other end only which descriptors it can close."""
         cdef Exports exports = self.exports
         cdef Header header = Header(0, 0, 0, 0, 0, 0, 0, 0, True, 0)
@@ -202,7 +202,7 @@ cdef class Connection(Channel):
             self.outgoing.shrink()
             if self.outgoing.is_drained():  # Or a stopped reader would get them again and again.
                 self.exports.evict(True)
-            if self.exports.evicted and self.write(None):
+            if self.exports.evicted and self.write_record(None):
                 self.wake()
         finally:
             if was_collecting:

@@ -17,7 +17,7 @@ class Socket:
     def __init__(
         self,
         socket: zmq.Socket[Any],
-        pool: Any,
+        executor: Any,
         on_other: Callable[[bytes, bytes], object],
         is_router: bool = False,
     ) -> None: ...

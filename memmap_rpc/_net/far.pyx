@@ -46,30 +46,32 @@ cdef class Socket:
     """A ZeroMQ socket that any thread may use.
 
     The messages of open connections go straight to those. Any others go to `on_other(route, text)`,
-    in a thread of the pool, one at a time and in order. Only a ROUTER has routes other than b"".
+    in a thread of the executor, one at a time and in order.
+    Only a ROUTER has routes other than b"".
     """
 
-    cdef object socket, pool, on_other, key, others
+    cdef object socket, executor, on_other, key, others
     cdef void* handle
     cdef int fd
     cdef bint is_router, is_muted, is_handling
     cdef readonly dict connections  # The open ones, by route.
     cdef readonly bint is_closed
 
-    def __init__(self, socket, pool, on_other, bint is_router=False):
-        self.socket, self.pool, self.on_other, self.is_router = socket, pool, on_other, is_router
+    def __init__(self, socket, executor, on_other, bint is_router=False):
+        self.socket, self.executor = socket, executor
+        self.on_other, self.is_router = on_other, is_router
         self.handle, self.fd = <void*><size_t>socket.underlying, socket.FD
         self.connections, self.others = {}, collections.deque()
 
     def start(self):
-        self.key = self.pool.watch(self.fd, self.read)
-        self.pool.submit(self.read)
+        self.key = self.executor.watch(self.fd, self.read)
+        self.executor.submit(self.read)
 
     cdef void mute(self, bint is_muted) noexcept:
-        """While a thread spins on the descriptor, the pool need not wake another."""
+        """While a thread spins on the descriptor, the executor need not wake another."""
         if is_muted != self.is_muted and not self.is_closed:
             self.is_muted = is_muted
-            self.pool.mute(self.key, self.fd, is_muted)
+            self.executor.mute(self.key, self.fd, is_muted)
 
     def read(self):
         for callback in self.collect():
@@ -108,7 +110,7 @@ cdef class Socket:
         return callbacks
 
     def handle_others_soon(self):
-        self.pool.submit(self.handle_others)
+        self.executor.submit(self.handle_others)
 
     def handle_others(self):
         if not self.is_handling:
@@ -134,7 +136,7 @@ cdef class Socket:
             if was_collecting:
                 PyGC_Enable()
         if not self.is_closed and libzmq.is_readable(self.handle):
-            self.pool.submit(self.read)
+            self.executor.submit(self.read)
         if error and error != EAGAIN:
             raise ConnectionError
         return not error
@@ -145,7 +147,7 @@ cdef class Socket:
             self.is_closed = True
             # ZeroMQ's one thread would block for good on an event whose reader has been closed.
             self.socket.monitor(None, 0)
-            self.pool.forget(self.key)
+            self.executor.forget(self.key)
             self.socket.close(int(1000 * linger))
 
     def leave_to_parent(self):
@@ -168,9 +170,9 @@ cdef class FarConnection(Channel):
         self.arrived, self.is_far, self.news_fd = collections.deque(), True, socket.fd
         self.assemblies = []
 
-    def watch(self, pool, callback):
+    def watch(self, executor, callback):
         self.on_news = callback
-        pool.submit(callback)
+        executor.submit(callback)
 
     def open(self, bytes label=None):
         self.is_open, self.label, self.socket.connections[self.route] = True, label, self
@@ -185,7 +187,7 @@ cdef class FarConnection(Channel):
     def hang_up(self, str refusal=None):
         """Note that nothing more will come."""
         self.has_hung_up, self.refusal = True, self.refusal or refusal or None
-        self.socket.pool.submit(self.on_news or bool)
+        self.socket.executor.submit(self.on_news or bool)
 
     cdef put(self, Message message, double deadline):
         cdef list buffers = list(message.carried)

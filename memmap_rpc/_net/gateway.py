@@ -59,12 +59,14 @@ class Gateway:
         self._sockets: set[Socket] = set()
         self._callers: dict[bytes, FarConnection] = {}
         self._proofs: dict[bytes, tuple[bytes, bytes]] = {}  # Each one's due, and its label.
-        self._sweeper = timer.PeriodicTask(_SWEEP_SECONDS, self._sweep)
+        self._sweeper = timer.PeriodicCallback(_SWEEP_SECONDS, self._sweep)
         _gateways.add(self)
 
-    def start(self, pool: Any, address: str, on_caller: Callable[[FarConnection], object]) -> None:
-        self._pool, self._address, self._on_caller = pool, address.encode(), on_caller
-        self._door = Socket(self._router, pool, self._on_caller_says, is_router=True)
+    def start(
+        self, executor: Any, address: str, on_caller: Callable[[FarConnection], object]
+    ) -> None:
+        self._executor, self._address, self._on_caller = executor, address.encode(), on_caller
+        self._door = Socket(self._router, executor, self._on_caller_says, is_router=True)
         self._sockets.add(self._door)
         self._door.start()
 
@@ -112,8 +114,8 @@ class Gateway:
             if self._door.is_closed:
                 raise CutOffError("This process has shut down.") from None
             raise OSError(error.errno, error.strerror) from None
-        dealer = Socket(socket, self._pool, on_callee_says)
-        monitor = Socket(events, self._pool, on_end)
+        dealer = Socket(socket, self._executor, on_callee_says)
+        monitor = Socket(events, self._executor, on_end)
         connection = FarConnection(dealer, b"", close)
         self._sockets |= {dealer, monitor}
         connection.say(hello)

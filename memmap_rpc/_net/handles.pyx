@@ -195,11 +195,11 @@ cdef class Pinned:
 
     def claim(self):
         if self.region is None:
-            self.region = self.lease(self.source)
+            self.region = self.region_in(self.source)
             self.unpin()
         return self.region
 
-    cdef Region lease(self, _Import source):
+    cdef Region region_in(self, _Import source):
         cdef Handle* at = &self.handle
         if source is None:
             raise PeerError("Refused a message that names a descriptor that did not come with it.")

@@ -26,7 +26,7 @@ class context:
             raise MemmapRpcError("Already have an autograd context id for this thread.")
         # As in torch, the rank comes first. The rest differs from that of any predecessor's.
         context_id = group.info.id << 48 | secrets.randbits(48)
-        self._context = Context.join(context_id, group.runtime.host.worker)[0]
+        self._context = Context.join(context_id, group.runtime.frontend.worker)[0]
         self._outer = autograd.current.set(self._context)
         return context_id
 
@@ -70,7 +70,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             raise MemmapRpcError(f"Root {position} is not a scalar, all roots need to be scalar.")
         if root.grad_fn is None:
             raise MemmapRpcError(f"Root {position} does not have a valid gradient function.")
-    timeout = state.joined_group().runtime.host.default_timeout()
+    timeout = state.joined_group().runtime.frontend.default_timeout()
     autograd.backward(known, roots, retain_graph, timeout)
 
 

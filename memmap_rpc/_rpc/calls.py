@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memmap_rpc._memory import totals
+from memmap_rpc._rpc.futures import Future
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc._runtime import UNSET_TIMEOUT, Peer, autograd, kinds, tracing
 from memmap_rpc._util import checks, deadlines
 from memmap_rpc.errors import ClosedError
 
-if TYPE_CHECKING:
-    from memmap_rpc._rpc.futures import Future
-    from memmap_rpc._rpc.rrefs import RRef
-
-_Worker = str | int | WorkerInfo
-_Args = Sequence[Any] | None
-_Kwargs = Mapping[str, Any] | None
+Worker = str | int | WorkerInfo
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
 _current_context = autograd.current.get
 
 
 def rpc_sync(
-    to: _Worker,
+    to: Worker,
     func: Callable[..., Any],
-    args: _Args = None,
-    kwargs: _Kwargs = None,
+    args: Args = None,
+    kwargs: Kwargs = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
     """Run `func(*args, **kwargs)` in the worker `to`, and return its result.
@@ -38,28 +35,17 @@ def rpc_sync(
 
 
 def rpc_async(
-    to: _Worker,
+    to: Worker,
     func: Callable[..., Any],
-    args: _Args = None,
-    kwargs: _Kwargs = None,
+    args: Args = None,
+    kwargs: Kwargs = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Future:
     """Start such a call, and return a torch Future, which can also be awaited."""
     return send(kinds.ASYNC_CALL, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
 
 
-def remote(
-    to: _Worker,
-    func: Callable[..., Any],
-    args: _Args = None,
-    kwargs: _Kwargs = None,
-    timeout: float = UNSET_TIMEOUT,
-) -> RRef[Any]:
-    """Start such a call, and return an RRef to its result, which stays with the callee."""
-    return send(kinds.REMOTE, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
-
-
-def send(kind: int, to: Any, func: Any, args: _Args, kwargs: _Kwargs, timeout: float) -> Any:
+def send(kind: int, to: Any, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
     """`to` may also be a Peer, which is one incarnation of a worker."""
     if type(to) is not Peer:
         group = state.group or state.joined_group()
@@ -70,7 +56,7 @@ def send(kind: int, to: Any, func: Any, args: _Args, kwargs: _Kwargs, timeout: f
     if args is not None and type(args) is not tuple:
         args = _as_tuple(args)
     call = func, args or (), kwargs or {}
-    timeout = to.runtime.host.timeout if timeout == UNSET_TIMEOUT else seconds(timeout)
+    timeout = to.runtime.frontend.timeout if timeout == UNSET_TIMEOUT else seconds(timeout)
     if (context := _current_context()) is None:
         return to.invoke(kind, call, timeout)
     totals.direct_calls += 1
@@ -90,10 +76,10 @@ def seconds(timeout: Any) -> float:
 
 def get_rpc_timeout() -> float:
     """The default timeout of this worker's calls, in seconds."""
-    return state.joined_group().runtime.host.default_timeout()
+    return state.joined_group().runtime.frontend.default_timeout()
 
 
-def wait_for_worker(worker: _Worker, timeout: float | None = UNSET_TIMEOUT) -> WorkerInfo:
+def wait_for_worker(worker: Worker, timeout: float | None = UNSET_TIMEOUT) -> WorkerInfo:
     """Wait until a worker of this name or rank is serving, such as the replacement of a dead one.
 
     The default timeout is the group's, and 0 or None sets no limit.

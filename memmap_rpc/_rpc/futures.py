@@ -42,7 +42,9 @@ def _pass(target: Future, done: Any) -> None:
         if state.group is None or state.group.runtime.is_closed:
             start_thread("callback", _pass, target, done)
         else:
-            state.group.runtime.pool.submit(_pass, (target, done), state.group.runtime.callbacks)
+            state.group.runtime.executor.submit(
+                _pass, (target, done), state.group.runtime.callbacks
+            )
         return
     _chain.depth += 1
     try:

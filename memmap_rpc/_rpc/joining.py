@@ -19,8 +19,8 @@ import torch.distributed as dist
 from memmap_rpc import _net as net
 from memmap_rpc._codec import devices
 from memmap_rpc._rpc import leaving, network
+from memmap_rpc._rpc.frontend import OwnFrontend
 from memmap_rpc._rpc.group import Group, state
-from memmap_rpc._rpc.host import OwnHost
 from memmap_rpc._rpc.options import TensorPipeRpcBackendOptions, device_facts, device_problems
 from memmap_rpc._rpc.workers import Member, WorkerInfo
 from memmap_rpc._runtime import CallFuture, Peer, Runtime, fail
@@ -199,8 +199,8 @@ class Joiner:
         for member in members:
             peer = group.runtime.peer(member.address, member.name)
             seconds = max(self._timeout, 2 * network.patience() if peer.is_far else 0)
-            calls[member] = group.runtime.host.future_class()
-            group.runtime.pool.submit(_relay, (peer, func, args, seconds, calls[member]))
+            calls[member] = group.runtime.frontend.future_class()
+            group.runtime.executor.submit(_relay, (peer, func, args, seconds, calls[member]))
         return calls
 
     def _check_vacant(self, living: Iterable[Member]) -> None:
@@ -216,10 +216,10 @@ class Joiner:
     def _opened(self, name: str, is_open: bool) -> Iterator[Group]:
         """A group that lasts unless the block raises. If it `is_open`, it has a port."""
         gateway = network.new_gateway(name, self._store_host) if is_open else None
-        host = OwnHost(self._info, self._options.rpc_timeout)
+        frontend = OwnFrontend(self._info, self._options.rpc_timeout)
         threads = self._options.num_worker_threads
-        runtime = Runtime(self._info.name, "memmap_rpc/worker/", host, threads, gateway)
-        host.attach(runtime)
+        runtime = Runtime(self._info.name, "memmap_rpc/worker/", frontend, threads, gateway)
+        frontend.attach(runtime)
         group = Group(name, self._size, self._info, runtime, self._options.device_maps)
         devices.allowed = set(self._options.devices)
         runtime.start()

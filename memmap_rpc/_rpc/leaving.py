@@ -13,7 +13,6 @@ import contextlib
 import time
 from typing import Any
 
-from memmap_rpc._memory import totals
 from memmap_rpc._rpc.autograd import ddp_forward, ddp_forward_hook
 from memmap_rpc._rpc.group import Group, state
 from memmap_rpc._rpc.workers import Member
@@ -40,7 +39,7 @@ def close(group: Group, deadline: float) -> None:
     try:
         group.runtime.close(0)
         group.is_leaving.set()
-        group.runtime.await_jobs(deadline)
+        group.runtime.await_tasks(deadline)
     finally:
         if state.group is group:
             state.group = None
@@ -116,7 +115,7 @@ def _calls_made() -> int | None:
         return None
     group.is_leaving.wait()
     _until_idle(group, deadlines.NEVER)
-    return totals.direct_calls
+    return group.runtime.calls_made()
 
 
 def _until_ended() -> Later | None:

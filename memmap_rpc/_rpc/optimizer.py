@@ -28,8 +28,8 @@ class DistributedOptimizer:
             if not isinstance(rref, RRef):
                 raise TypeError(f"params_rref must hold RRefs, not {type(rref).__name__}.")
             by_owner[rref._owner].append(rref)
-        jobs = [(owner, (optimizer_class, own, args, kwargs)) for owner, own in by_owner.items()]
-        self.remote_optimizers: list[RRef[Any]] = _run_in_each(_new_optimizer, jobs)
+        parts = [(owner, (optimizer_class, own, args, kwargs)) for owner, own in by_owner.items()]
+        self.remote_optimizers: list[RRef[Any]] = _run_in_each(_new_optimizer, parts)
 
     def step(self, context_id: int) -> None:
         """Step each owner's optimizer with the gradients that it has in this context."""
@@ -37,18 +37,18 @@ class DistributedOptimizer:
         _run_in_each(_step, [(each._owner, (each, context_id)) for each in self.remote_optimizers])
 
 
-def _run_in_each(func: Any, jobs: list[tuple[Peer, tuple[Any, ...]]]) -> list[Any]:
+def _run_in_each(func: Any, parts: list[tuple[Peer, tuple[Any, ...]]]) -> list[Any]:
     """All run to their end, even if one fails."""
     outer = autograd.current.set(None)
     try:
         futures = [
             calls.send(kinds.ASYNC_CALL, owner, func, args, None, UNSET_TIMEOUT)
-            for owner, args in jobs
+            for owner, args in parts
             if owner is not owner.runtime.itself
         ]
     finally:
         autograd.current.reset(outer)
-    here = [lambda a=args: func(*a) for owner, args in jobs if owner is owner.runtime.itself]
+    here = [lambda a=args: func(*a) for owner, args in parts if owner is owner.runtime.itself]
     results, failures = [], []
     for finish in (*here, *(future.wait for future in futures)):
         try:

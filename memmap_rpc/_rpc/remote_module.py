@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from memmap_rpc._rpc import calls
-from memmap_rpc._rpc.rrefs import RRef
+from memmap_rpc._rpc.rrefs import RRef, remote
 from memmap_rpc._runtime import UNSET_TIMEOUT, kinds
 from memmap_rpc._util import private
 
@@ -28,7 +28,7 @@ class RemoteModule(nn.Module):
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._place(remote_device)
-        self.module_rref = calls.remote(
+        self.module_rref = remote(
             self.on, _create, (module_cls, args or (), kwargs or {}, self.device)
         )
 

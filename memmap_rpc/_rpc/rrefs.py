@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -103,6 +103,17 @@ class RRef(Ref, Generic[T]):
         message, refs = tracing.pack_call(context, self._owner, (_value_of, (self,), {}), timeout)
         message.kind = kinds.SERVICE  # Like any fetch, it must not queue behind calls.
         return self._owner.dispatch(kind, message, refs, timeout)
+
+
+def remote(
+    to: calls.Worker,
+    func: Callable[..., Any],
+    args: calls.Args = None,
+    kwargs: calls.Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> RRef[Any]:
+    """Start `func(*args, **kwargs)` in the worker `to`, and return an RRef to its result there."""
+    return calls.send(kinds.REMOTE, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
 
 
 def _value_of(rref: Any) -> Any:

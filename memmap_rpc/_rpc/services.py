@@ -6,8 +6,8 @@ from typing import Any
 
 from memmap_rpc._rpc.autograd import backward, context, get_gradients
 from memmap_rpc._rpc.calls import get_rpc_timeout, get_worker_info, rpc_async, seconds
+from memmap_rpc._rpc.frontend import DIALECT
 from memmap_rpc._rpc.group import state
-from memmap_rpc._rpc.host import DIALECT
 from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._runtime import autograd
 

@@ -5,14 +5,13 @@ from memmap_rpc._runtime.batching import ticket_maker
 from memmap_rpc._runtime.client import Token, wait_briefly
 from memmap_rpc._runtime.decorating import batched
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
+from memmap_rpc._runtime.executor import Lane
 from memmap_rpc._runtime.failures import Failure, as_stock, gone, overdue, text_of, timed_out
+from memmap_rpc._runtime.frontend import Frontend
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
-from memmap_rpc._runtime.handover import StandIn, leave_with
-from memmap_rpc._runtime.host import Host
 from memmap_rpc._runtime.naming import name_of
 from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
-from memmap_rpc._runtime.pool import Lane
 from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
 from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
 from memmap_rpc._runtime.server import execute, write_back_error
@@ -24,7 +23,7 @@ __all__ = [
     "UNSET_TIMEOUT",
     "CallFuture",
     "Failure",
-    "Host",
+    "Frontend",
     "Lane",
     "Later",
     "Owned",
@@ -32,7 +31,6 @@ __all__ = [
     "Ref",
     "Runtime",
     "Settings",
-    "StandIn",
     "Token",
     "as_stock",
     "async_execution",
@@ -48,7 +46,6 @@ __all__ = [
     "gone",
     "kinds",
     "later",
-    "leave_with",
     "name_of",
     "overdue",
     "text_of",

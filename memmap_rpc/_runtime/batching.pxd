@@ -1,4 +1,4 @@
-from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
+from memmap_rpc._runtime.executor cimport Executor, Lane
 
 cdef class Batcher
 
@@ -13,7 +13,7 @@ cdef class Ticket:
     # Its result goes either to a request of a server's, or to a future.
     cdef object server, inbox, request, future
 
-    cdef hand_in(self, LeaderFollowers pool, Lane lane)
+    cdef hand_in(self, Executor executor, Lane lane)
     cdef answer(self, result)
 
 
@@ -22,7 +22,6 @@ cdef class Batcher:
     cdef readonly Py_ssize_t max_size
     cdef readonly double max_wait
     cdef readonly bint stacks, is_method
-    cdef dict queues  # By the id of their object, for as long as they have calls.
 
 
 cpdef ticket_maker(func)

@@ -18,24 +18,31 @@ from memmap_rpc._util import timer
 
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
+from memmap_rpc._runtime.inbox cimport Inbox
 from memmap_rpc._runtime.stacking cimport Flattener, joined, rows_of
 
 BATCHER = "_memmap_rpc_batcher"  # The attribute of a batched function.
 
 cdef object current_context = autograd.current.get, is_grad_enabled = torch.is_grad_enabled
-cdef dict arrived = {}  # The batchers of functions that were sent as code, by name.
+# For as long as they have calls. They go by the batcher's name, since each call of a notebook's
+# function brings a copy of the batcher, and yet those calls belong in one batch.
+cdef dict queues = {}
+
+
+class BatchFuture(CallFuture):
+    """The future of a call that waits for its batch."""
 
 
 cdef class Ticket:
     """One call of a batched function."""
 
-    cdef hand_in(self, LeaderFollowers pool, Lane lane):
+    cdef hand_in(self, Executor executor, Lane lane):
         cdef bint was_collecting = PyGC_Disable()
         try:
-            queue = self.batcher.queues.get(id(self.owner))
-            if queue is None:
-                queue = self.batcher.queues[id(self.owner)] = _Queue(self.batcher, self.owner)
-            (<_Queue>queue).add(self, pool, lane)
+            key = self.batcher.name, id(self.owner)
+            if (queue := queues.get(key)) is None:
+                queue = queues[key] = _Queue(key, self.batcher, self.owner)
+            (<_Queue>queue).add(self, executor, lane)
         finally:
             if was_collecting:
                 PyGC_Enable()
@@ -52,11 +59,11 @@ cdef class Ticket:
 cdef class Batcher:
     def __init__(self, name, func, max_size, max_wait, stacks, is_method):
         self.name, self.func, self.max_size, self.max_wait = name, func, max_size, max_wait
-        self.stacks, self.is_method, self.queues = stacks, is_method, {}
+        self.stacks, self.is_method = stacks, is_method
 
     def __reduce__(self):
         options = self.max_size, self.max_wait, self.stacks, self.is_method
-        return _arrive, (self.name, self.func, *options)
+        return Batcher, (self.name, self.func, *options)
 
     def ticket(self, /, *args, **kwargs):
         """For a server, which hands it in."""
@@ -74,8 +81,8 @@ cdef class Batcher:
     def submit(self, /, *args, **kwargs):
         """For any other caller, which gets a future."""
         cdef Ticket ticket = self.ticket(*args, **kwargs)
-        ticket.future = CallFuture()
-        ticket.hand_in(_spare_pool(os.getpid()), None)
+        ticket.future = BatchFuture()
+        ticket.hand_in(_spare_executor(os.getpid()), None)
         return ticket.future
 
 
@@ -89,16 +96,11 @@ cpdef ticket_maker(func):
     return batcher.ticket if plain is func else MethodType(batcher.ticket, func.__self__)
 
 
-def _arrive(name, *options):
-    """Each call brings its own copy of a notebook's function, and yet they belong in one batch."""
-    return arrived.get(name) or arrived.setdefault(name, Batcher(name, *options))
-
-
 @functools.cache
-def _spare_pool(_):
-    pool = LeaderFollowers()
-    pool.start()
-    return pool
+def _spare_executor(_):
+    executor = Executor()
+    executor.start()
+    return executor
 
 
 cdef class _Group:
@@ -112,30 +114,30 @@ cdef class _Queue:
     """The calls of one function, or of one object's method. One batch runs at a time."""
 
     cdef Batcher batcher
-    cdef object owner
+    cdef object key, owner
     cdef dict groups  # By kind, in the order in which they take turns.
-    cdef LeaderFollowers pool
+    cdef Executor executor
     cdef Lane lane
-    cdef bint is_active  # A job is running its batches, or is about to.
+    cdef bint is_active  # A task is running its batches, or is about to.
     cdef double alarm_at
 
-    def __cinit__(self, Batcher batcher, owner):
-        self.batcher, self.owner, self.groups = batcher, owner, {}
+    def __cinit__(self, key, Batcher batcher, owner):
+        self.key, self.batcher, self.owner, self.groups = key, batcher, owner, {}
 
-    cdef add(self, Ticket ticket, LeaderFollowers pool, Lane lane):
+    cdef add(self, Ticket ticket, Executor executor, Lane lane):
         cdef _Group group = self.groups.get(ticket.kind)
         if group is None:
             group = self.groups[ticket.kind] = _Group.__new__(_Group)
             group.tickets = []
         group.tickets.append(ticket)
         group.rows += ticket.rows
-        self.pool, self.lane = pool, lane
+        self.executor, self.lane = executor, lane
         if not self.is_active and (group.rows >= self.batcher.max_size or not self.has_alarm()):
             self.is_active = True
             if ticket.future is None:
-                pool.defer(self.run, lane)
+                executor.defer(self.run, lane)
             else:
-                pool.submit(self.run)
+                executor.submit(self.run)
 
     cdef bint has_alarm(self) noexcept:
         return self.alarm_at > now()
@@ -143,10 +145,10 @@ cdef class _Queue:
     def _on_alarm(self):
         if not self.is_active and self.groups:
             self.is_active = True
-            self.live_pool().submit(self.run, (), self.lane)
+            self.live_executor().submit(self.run, (), self.lane)
 
-    cdef LeaderFollowers live_pool(self):
-        return _spare_pool(os.getpid()) if self.pool.is_closed else self.pool
+    cdef Executor live_executor(self):
+        return _spare_executor(os.getpid()) if self.executor.is_closed else self.executor
 
     def run(self):
         tickets = None
@@ -155,13 +157,13 @@ cdef class _Queue:
                 self.run_batch(tickets)
         finally:
             if not self.groups:
-                del self.batcher.queues[id(self.owner)]
+                del queues[self.key]
             elif tickets is None:
                 self.is_active = False
             else:
-                self.live_pool().defer(self.run, self.lane)
-                if self.pool.is_closed or not self.pool.owns_this_thread():
-                    self.live_pool().summon()
+                self.live_executor().defer(self.run, self.lane)
+                if self.executor.is_closed or not self.executor.owns_this_thread():
+                    self.live_executor().summon()
 
     cdef list next_batch(self):
         """That of the first group which is full or has waited enough. If none is, set an alarm."""
@@ -169,7 +171,7 @@ cdef class _Queue:
         cdef Py_ssize_t count = 0, rows = 0, max_size = self.batcher.max_size
         cdef double due, time = now()
         self.alarm_at = 0
-        for kind, group in self.groups.items():
+        for group in self.groups.values():
             due = (<Ticket>group.tickets[0]).made_at + self.batcher.max_wait
             if group.rows >= max_size or due <= time:
                 break
@@ -183,6 +185,7 @@ cdef class _Queue:
                 break
             count, rows = count + 1, rows + (<Ticket>ticket).rows
         tickets, group.rows = group.tickets[:count], group.rows - rows
+        kind = (<Ticket>tickets[0]).kind
         del group.tickets[:count], self.groups[kind]
         if group.tickets:
             self.groups[kind] = group
@@ -191,6 +194,9 @@ cdef class _Queue:
     cdef run_batch(self, list tickets):
         cdef Ticket ticket = tickets[0]
         context, grad_is_on = ticket.kind[2:]
+        for ticket in tickets:
+            if ticket.future is None:
+                (<Inbox>ticket.inbox).begin(ticket.request)
         outer = autograd.current.set(context)
         try:
             if grad_is_on and is_grad_enabled():
@@ -209,7 +215,7 @@ cdef class _Queue:
             inbox.wake_caller()
 
     cdef results_of(self, list tickets):
-        cdef Batcher batcher = self.batcher
+        cdef Batcher batcher = (<Ticket>tickets[-1]).batcher  # The newest copy of the function.
         positional, named = (<Ticket>tickets[0]).kind[:2]
         columns = zip(*[(<Ticket>ticket).leaves for ticket in tickets])
         args = joined(positional, columns, batcher.stacks)

@@ -5,14 +5,15 @@ from memmap_rpc._codec import Delivery, Message, Policy
 from memmap_rpc._codec.devices import DeviceMap
 from memmap_rpc._runtime.client import Client
 from memmap_rpc._runtime.futures import CallFuture
+from memmap_rpc._runtime.protocols import RuntimeLike
 from memmap_rpc._runtime.refs import Ref
-from memmap_rpc._runtime.runtime import Runtime
 
 class Caller(Client):
-    runtime: Runtime
+    runtime: RuntimeLike
     is_far: bool
+    calls_made: int
     device_map: DeviceMap | None
-    def __init__(self, runtime: Runtime, is_far: bool) -> None: ...
+    def __init__(self, runtime: RuntimeLike, is_far: bool) -> None: ...
     def map_devices(self, device_map: DeviceMap) -> None: ...
     @property
     def for_arguments(self) -> Policy: ...

@@ -45,11 +45,13 @@ cdef class Caller(Client):
     cdef readonly object runtime
     cdef readonly bint is_far
     cdef readonly object device_map
-    cdef object host, ids, device_map_back
+    cdef readonly long long calls_made
+    cdef object frontend, ids, device_map_back
 
     def __init__(self, runtime, bint is_far):
-        super().__init__(runtime.pool, runtime.callbacks)
-        self.runtime, self.host, self.ids, self.is_far = runtime, runtime.host, runtime.ids, is_far
+        super().__init__(runtime.executor, runtime.callbacks)
+        self.runtime, self.frontend, self.ids = runtime, runtime.frontend, runtime.ids
+        self.is_far = is_far
 
     def map_devices(self, device_map):
         self.device_map = device_map
@@ -61,13 +63,14 @@ cdef class Caller(Client):
 
     def invoke(self, int kind, tuple call, double timeout):
         """Make a CALL, an ASYNC_CALL or a REMOTE of a function, its args and its kwargs."""
-        cdef Encoded encoded = encode(call, self.host.dialect)
+        cdef Encoded encoded = encode(call, self.frontend.dialect)
         cdef Message message = pack(encoded, self.for_arguments, self.device_map)
         message.function = name_of(call[0], call[1])
         totals.direct_calls += 1
         return self.dispatch(kind, message, encoded.refs, timeout)
 
     cpdef dispatch(self, int kind, Message message, refs, double timeout):
+        self.calls_made += 1
         if not is_profiling():
             return self.send_as(kind, message, refs, timeout)
         event = f"memmap_rpc::{EVENTS[kind]}#{message.function}({self.runtime.name} -> {self.name})"
@@ -89,7 +92,7 @@ cdef class Caller(Client):
     cpdef submit(self, Message message, refs, double timeout):
         """Start a function there, and return a future. This waits only if it is far behind."""
         message.kind, message.id = message.kind or ASYNC_CALL, next(self.ids)
-        future = self.host.future_class()
+        future = self.frontend.future_class()
         settle = functools.partial(self._settle, future, timeout, False)
         call = self.attempt(START, message, refs, timeout, settle)
         if type(call) is Call:
@@ -118,7 +121,7 @@ cdef class Caller(Client):
     def fetch(self, Ref ref, double timeout):
         cdef Message message = Message.__new__(Message)
         if timeout == UNSET:
-            timeout = self.host.default_timeout()
+            timeout = self.frontend.default_timeout()
         message.kind, message.id, message.function = FETCH, next(self.ids), "to_here"
         try:
             outcome = self.request(message, (ref._id,), _deadline(timeout), ref._creation)
@@ -177,7 +180,7 @@ cdef class Caller(Client):
         if reply.kind == TRACED:
             value = tracing.open_result(*value)
         elif reply.kind == ELSEWHERE:
-            value = self.host.fetch_elsewhere(value, timeout)
+            value = self.frontend.fetch_elsewhere(value, timeout)
         if type(value) is Failure:
             keep_type |= value.keeps_type
             raise value.exception() if keep_type else failures.as_stock(value.exception())

@@ -6,7 +6,7 @@ from memmap_rpc._codec.unpacking cimport Delivery
 from memmap_rpc._memory.waits cimport Spinner
 from memmap_rpc._net.channel cimport Channel
 from memmap_rpc._net.ring cimport Ring
-from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
+from memmap_rpc._runtime.executor cimport Executor, Lane
 
 cdef class Client
 
@@ -26,7 +26,7 @@ cdef class Call:
     cdef double made_at
 
     cdef finish(self, outcome)
-    cdef leave_to_pool(self)
+    cdef leave_to_executor(self)
 
 
 cdef class Token:
@@ -35,7 +35,8 @@ cdef class Token:
 
 
 cdef class Client:
-    cdef LeaderFollowers pool
+    cdef Executor executor
+    cdef set abandoned  # The functions of the calls that were given up during this pause.
     cdef Lane callbacks
     cdef Channel connection
     cdef object key
@@ -58,6 +59,7 @@ cdef class Client:
     cdef request(self, Message message, items, double deadline, Call after)
     cdef Call new_call(self, Message message, double deadline)
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet)
+    cdef bint must_pause(self, Message message) except -1
     cdef await_resumption(self, Channel connection, double deadline)
     cdef flush_soon(self)
     cdef wait(self, Call call)

@@ -3,7 +3,8 @@ from typing import Any
 
 from memmap_rpc._codec import Delivery, Message
 from memmap_rpc._net import Channel
-from memmap_rpc._runtime.pool import Lane, LeaderFollowers
+from memmap_rpc._runtime.executor import Executor, Lane
+from memmap_rpc._runtime.protocols import PeerLike
 
 class Call:
     deadline: float
@@ -17,7 +18,7 @@ class Call:
 def wait_briefly(calls: list[Call]) -> None: ...
 
 class Token:
-    def __init__(self, owner: Client, ref: int, number: int) -> None: ...
+    def __init__(self, owner: PeerLike, ref: int, number: int) -> None: ...
 
 class Client:
     held: set[int]
@@ -25,7 +26,7 @@ class Client:
     unopened: dict[int, bytes]
     will_flush: bool
     is_used: bool
-    def __init__(self, pool: LeaderFollowers, callbacks: Lane) -> None: ...
+    def __init__(self, executor: Executor, callbacks: Lane) -> None: ...
     @property
     def is_connected(self) -> bool: ...
     def attach(self, connection: Channel) -> None: ...

@@ -2,7 +2,7 @@
 
 A thread that waits for a reply reads the ring itself, as the *leader*, and passes on the replies
 that are not its own. Other waiters sleep. When there is no leader, the doorbell brings a thread of
-the pool. Reading runs no Python code, so Ctrl-C cannot land between a reply and its call.
+the executor. Reading runs no Python code, so Ctrl-C cannot land between a reply and its call.
 """
 
 import time
@@ -26,7 +26,7 @@ from memmap_rpc._memory.waits cimport (
 from memmap_rpc._net cimport ring
 from memmap_rpc._net.channel cimport Channel
 from memmap_rpc._net.ring cimport Ring
-from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers
+from memmap_rpc._runtime.executor cimport Executor, Lane
 
 cdef enum:
     MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
@@ -46,8 +46,8 @@ cdef Spinner common_spinner = Spinner(4e-3)
 cdef class Call:
     """A request whose outcome, a Delivery or an exception, is yet to come.
 
-    If it has a callback, that gets the outcome exactly once: in a thread of the pool or, unless the
-    call has been observed, in a thread that asks for it first.
+    If it has a callback, that gets the outcome exactly once: in a thread of the executor or,
+    unless the call has been observed, in a thread that asks for it first.
     """
 
     @property
@@ -59,20 +59,20 @@ cdef class Call:
         self.waiters += 1
         try:
             self.client.wait(self)
-            # A thread of the pool cannot leave it to the pool, whose threads may all be waiting.
-            if not self.observed or self.client.pool.owns_this_thread():
+            # A thread of the executor cannot leave it to the others, which may all be waiting.
+            if not self.observed or self.client.executor.owns_this_thread():
                 self._complete()
         finally:
             self.waiters -= 1
             if self.done:
-                self.leave_to_pool()
+                self.leave_to_executor()
 
     def observe(self):
         """Say that the callback leads to others. Those may block, so no waiter must run it."""
         if not self.observed:
             self.observed = True
             if self.done:
-                self.leave_to_pool()
+                self.leave_to_executor()
 
     def poll(self):
         """Give the callback an outcome that has come, if a waiter may."""
@@ -102,14 +102,14 @@ cdef class Call:
             if exchange32(&self.client.led.control.reader, ring.AWAKE) == ring.FUTEX:
                 futex_wake(&self.client.led.control.reader)
         if self.observed:
-            self.leave_to_pool()
+            self.leave_to_executor()
         elif self.callback is not None and not self.waiters:
             self.client.set_aside(self)
 
-    cdef leave_to_pool(self):
+    cdef leave_to_executor(self):
         if self.callback is not None:
             lane = None if self.kind == SERVICE else self.client.callbacks
-            self.client.pool.submit(self._complete, (), lane)
+            self.client.executor.submit(self._complete, (), lane)
 
 
 @cython.no_gc_clear
@@ -183,7 +183,7 @@ def wait_briefly(list calls):
         finally:
             for call in calls:
                 if call.done:
-                    call.leave_to_pool()
+                    call.leave_to_executor()
 
 
 cdef bint _spin_for_any(list calls, dict led) except -1:
@@ -230,8 +230,9 @@ cdef class Client:
     A subclass makes the connections and does all that is rare: see `Caller` and `Peer`.
     """
 
-    def __init__(self, LeaderFollowers pool, Lane callbacks):
-        self.pool, self.callbacks, self.spinner = pool, callbacks, Spinner()
+    def __init__(self, Executor executor, Lane callbacks):
+        self.executor, self.callbacks, self.spinner = executor, callbacks, Spinner()
+        self.abandoned = set()
         self.pending, self.unopened, self.held, self.dropped = {}, {}, set(), []
         self.unclaimed, self.next_check = [], INFINITY
 
@@ -244,7 +245,7 @@ cdef class Client:
             connection.close()
         else:
             self.connection = connection
-            self.key = connection.watch(self.pool, self._on_event)
+            self.key = connection.watch(self.executor, self._on_event)
 
     # Sending.
 
@@ -306,7 +307,7 @@ cdef class Client:
             while self.connection is None:
                 self._connect(deadline)
             connection, self.is_used = self.connection, True
-            if self.is_paused and ASYNC_CALL <= message.kind <= REMOTE:
+            if self.is_paused and self.must_pause(message):
                 self.await_resumption(connection, deadline)
             if self.dropped and not is_quiet:  # Or their values would stay until it is read.
                 drops = self.dropped[:10_000]
@@ -334,8 +335,14 @@ cdef class Client:
         finally:
             self.senders -= 1
 
+    cdef bint must_pause(self, Message message) except -1:
+        """A blocking call goes through, unless it repeats one that has timed out in the queue."""
+        if message.kind == CALL:
+            return message.function in self.abandoned
+        return ASYNC_CALL <= message.kind <= REMOTE
+
     cdef await_resumption(self, Channel connection, double deadline):
-        self.pool.note_blocked()
+        self.executor.note_blocked()
         while self.is_paused and not connection.is_closed():
             if now() >= deadline:
                 raise TimeoutError
@@ -345,7 +352,7 @@ cdef class Client:
     cdef flush_soon(self):
         """A destructor calls this, so it runs no Python code, where a Ctrl-C would be lost."""
         self.will_flush = True
-        if not self.pool.is_closed:
+        if not self.executor.is_closed:
             timer.call_later(FLUSH_SECONDS, self._flush)
 
     def _flush_soon(self):
@@ -356,7 +363,7 @@ cdef class Client:
     cdef wait(self, Call call):
         cdef bint may_spin = True, spins
         if not call.done:
-            self.pool.note_blocked()
+            self.executor.note_blocked()
         while not call.done:
             if self.connection is None or self.connection.is_closed():  # As in a forked child.
                 self.abort(call, None)
@@ -424,6 +431,7 @@ cdef class Client:
                 return self.lose(connection, error)
             if reply is not None and reply.kind >= PAUSE:
                 self.is_paused = reply.kind == PAUSE
+                self.abandoned.clear()
             elif reply is not None:
                 if reply.note:
                     self.unopened[reply.id] = reply.note
@@ -441,7 +449,7 @@ cdef class Client:
     cdef set_aside(self, Call call):
         """A program with many calls in flight is about to wait for this one, and to complete it.
 
-        A thread of the pool that did so meanwhile would only fight with it for the GIL.
+        A thread of the executor that did so meanwhile would only fight with it for the GIL.
         """
         if not self.unclaimed:
             timer.call_later(CLAIM_SECONDS, self._leave_unclaimed)
@@ -450,11 +458,11 @@ cdef class Client:
     def _leave_unclaimed(self):
         calls, self.unclaimed = self.unclaimed, []
         for call in calls:
-            (<Call>call).leave_to_pool()
+            (<Call>call).leave_to_executor()
 
     cdef discard(self, Delivery reply):
         if reply.note:
-            self.pool.submit(self._receive_refs, (reply,), None)
+            self.executor.submit(self._receive_refs, (reply,), None)
 
     def _on_event(self):
         connection = self.connection
@@ -470,6 +478,8 @@ cdef class Client:
     cdef give_up(self, Call call):
         if not call.done:
             self.pending[call.id] = None
+            if self.is_paused:
+                self.abandoned.add(call.function)
             call.finish(TimeoutError(call.function, self.has_started(call)))
 
     cdef has_started(self, Call call):
@@ -487,10 +497,10 @@ cdef class Client:
     def expire(self):
         """Fail the calls that are overdue, and return the next deadline."""
         cdef Call call
-        cdef double time = now(), earliest = INFINITY
+        cdef double moment = now(), earliest = INFINITY
         self.drain()
         for call in list(self.pending.values()):
-            if call is not None and call.deadline <= time:
+            if call is not None and call.deadline <= moment:
                 self.give_up(call)
             elif call is not None:
                 earliest = min(earliest, call.deadline)
@@ -531,7 +541,7 @@ cdef class Client:
 
     cdef detach(self):
         connection, self.connection, self.is_paused = self.connection, None, False
-        self.pool.forget(self.key)
+        self.executor.forget(self.key)
         connection.close()
 
     cdef lose(self, Channel connection, cause):

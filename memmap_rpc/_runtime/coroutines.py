@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -81,8 +83,8 @@ def _with_own_modes(coroutine: Any, grad_is_on: bool) -> Generator[Any, Any, Any
         try:
             if _is_in_a_mode_of_the_thread():
                 raise MemmapRpcError(
-                    "Cannot await inside torch.inference_mode, torch.autocast or a dispatch mode: "
-                    "it would apply to other calls on the event loop. End the block first."
+                    "Cannot await inside inference_mode, autocast, saved_tensors_hooks or a "
+                    "dispatch mode: it would apply to other calls too. End the block first."
                 )
             resume, value = coroutine.send, (yield awaited)
         except BaseException as error:
@@ -91,13 +93,22 @@ def _with_own_modes(coroutine: Any, grad_is_on: bool) -> Generator[Any, Any, Any
 
 def _is_in_a_mode_of_the_thread() -> bool:
     is_casting = any(map(torch.is_autocast_enabled, _DEVICES))
-    return bool(is_casting or torch.is_inference_mode_enabled() or private.dispatch_modes())
+    has_hooks = private.dispatch_modes() or private.saved_tensors_hooks(True)
+    return bool(is_casting or has_hooks or torch.is_inference_mode_enabled())
+
+
+class _ThreadsInContext(concurrent.futures.ThreadPoolExecutor):
+    """So `run_in_executor` stays in its call's autograd context, as `to_thread` does."""
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super().submit(contextvars.copy_context().run, fn, *args, **kwargs)
 
 
 @functools.cache
 def _loop(_: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_task_factory(_new_task)
+    loop.set_default_executor(_ThreadsInContext())
     start_thread("event loop", _run_for_good, loop)
     return loop
 

@@ -50,7 +50,7 @@ class Failure:
             return cls.of(error, where=where)
         try:
             summary = re.sub(r"\\([nt\\])", lambda match: _UNESCAPED[match[1]], repr(error))
-        except Exception:
+        except (Exception, SystemExit):
             summary = type(error).__name__
         if len(summary) > _LONG_TEXT:
             summary = type(error).__name__
@@ -87,13 +87,16 @@ def text_of(error: BaseException) -> str:
     """What `str` gives, unless the error's class makes that raise."""
     try:
         return str(error)
-    except Exception:
+    except (Exception, SystemExit):
         return "".join(arg for arg in error.args if type(arg) is str) or "<it has no text>"
 
 
 def _traceback_of(error: BaseException) -> str:
     """A long text appears once. It may hold another worker's traceback, and that another's."""
-    whole, seen = "".join(traceback.format_exception(error)), set[int]()
+    try:
+        whole, seen = "".join(traceback.format_exception(error)), set[int]()
+    except Exception:  # As for a class whose `__getattr__` raises KeyError.
+        return "".join(traceback.format_tb(error.__traceback__))
     each: BaseException | None = error
     while each is not None and id(each) not in seen:
         seen.add(id(each))

@@ -24,7 +24,7 @@ class CallFuture(torch.futures.Future[Any]):
     """A future that Python completes. Torch's C++ code cannot tell that such a one has failed.
 
     Waiting for it yields to Ctrl-C. If it belongs to a call, a thread that waits reads the reply
-    itself, and its callbacks run in the runtime's pool.
+    itself, and its callbacks run in the runtime's executor.
     """
 
     call: Call | None = None

@@ -8,42 +8,30 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from memmap_rpc._codec import Message
 from memmap_rpc._net import CutOffError
 from memmap_rpc._runtime import kinds
 from memmap_rpc._runtime.client import Token
-from memmap_rpc._runtime.failures import Failure
+from memmap_rpc._runtime.protocols import PeerLike, RuntimeLike
 from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.peer import Peer
-    from memmap_rpc._runtime.runtime import Runtime
-
 # An item of the list is a tuple that starts with one of these. Or it is the bare id of a ref that
 # the receiver of a request owns: the sender's token for that ends later, over the same connection.
-_GIVEN, _FOREIGN, _STAND_IN = range(3)
+_GIVEN, _FOREIGN = range(2)
 _NOWHERE = "memmap_rpc/nowhere/"  # Nobody listens at an address that starts with this.
 
 
-class StandIn(NamedTuple):
-    """Stands for a foreign ref that `leave_with` has left with the receiver."""
-
-    id: int
-    token: Token
-
-
-def hand_over(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any]:
+def hand_over(refs: Sequence[Any], to: PeerLike, deadline: float | None) -> list[Any]:
     """The list for a message to `to`. Only a request has a `deadline`."""
     items: list[Any] = []
     try:
         for ref in refs:
             if not issubclass(type(ref), Ref):
-                data = to.runtime.host.export_ref(ref, to, deadline)
-                items.append((_STAND_IN, data.id) if type(data) is StandIn else (_FOREIGN, data))
+                items.append((_FOREIGN, to.runtime.frontend.export_ref(ref)))
             elif ref._owner is to and ref._owned is None and deadline is not None:
                 items.append(ref._id)
             else:
@@ -56,7 +44,7 @@ def hand_over(refs: Sequence[Any], to: Peer, deadline: float | None) -> list[Any
     return items
 
 
-def _await_far_owners(items: list[Any], runtime: Runtime, deadline: float | None) -> None:
+def _await_far_owners(items: list[Any], runtime: RuntimeLike, deadline: float | None) -> None:
     """What is sent to another host dies with its sender. A FORK must not, once the ref is out.
 
     An owner that has given this worker up may have dropped the value. Such a ref goes on as one
@@ -75,7 +63,7 @@ def _await_far_owners(items: list[Any], runtime: Runtime, deadline: float | None
             items[index] = *items[index][:3], _NOWHERE + owner.name[:64], owner.name
 
 
-def _is_lost(owner: Peer, error: PeerError) -> bool:
+def _is_lost(owner: PeerLike, error: PeerError) -> bool:
     return owner.is_dead or isinstance(error, BrokenError)
 
 
@@ -83,20 +71,7 @@ def _is_given(item: Any) -> bool:
     return type(item) is tuple and item[0] == _GIVEN
 
 
-def leave_with(to: Peer, data: Any, deadline: float) -> StandIn:
-    """Have `to` import a foreign ref, and keep it for as long as the StandIn lives."""
-    message, items = Message(), [(_FOREIGN, data)]
-    message.kind, message.id = kinds.STORE, next(to.runtime.ids)
-    try:
-        to.post(message, items, deadline)
-    except BaseException:
-        if not message.is_sent:
-            take_back(items, to.runtime)
-        raise
-    return StandIn(message.id, Token(to, message.id, message.id))
-
-
-def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
+def _give(ref: Ref, to: PeerLike, deadline: float) -> tuple[Any, ...]:
     owner, runtime = ref._owner, to.runtime
     if owner.runtime is not runtime:
         raise ClosedError(f"Cannot send {ref}: it belongs to a group that has been shut down.")
@@ -115,7 +90,7 @@ def _give(ref: Ref, to: Peer, deadline: float) -> tuple[Any, ...]:
     return _GIVEN, ref._id, token, owner.address, owner.name
 
 
-def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
+def receive(items: Sequence[Any], runtime: RuntimeLike) -> list[Any]:
     """The refs that a list stands for. This does not block."""
     refs: list[Any] = []
     table = runtime.table
@@ -133,19 +108,15 @@ def receive(items: Sequence[Any], runtime: Runtime) -> list[Any]:
                 refs.append(new_ref(owner, ref_id, Token(owner, ref_id, token), None))
     # Foreign refs come last, since they can fail, and the tokens must end even then.
     for position, item in enumerate(items):
-        if refs[position] is None and item[0] == _STAND_IN:
-            if type(imported := table.get(item[1]).value.refs) is Failure:
-                raise imported.exception()
-            refs[position] = imported[0]
-        elif refs[position] is None:
-            refs[position] = runtime.host.import_ref(item[1])
+        if refs[position] is None:
+            refs[position] = runtime.frontend.import_ref(item[1])
     return refs
 
 
-def take_back(items: Sequence[Any], runtime: Runtime) -> None:
+def take_back(items: Sequence[Any], runtime: RuntimeLike) -> None:
     """Undo `hand_over` for a message that was never sent, by receiving and dropping its refs."""
     with contextlib.suppress(CutOffError):
-        receive([item for item in items if type(item) is tuple and item[0] != _STAND_IN], runtime)
+        receive([item for item in items if type(item) is tuple], runtime)
 
 
 def tokens_in(items: Sequence[Any]) -> set[int]:

@@ -2,11 +2,11 @@ from libc.stdint cimport uint64_t
 
 from memmap_rpc._codec.packing cimport Message
 from memmap_rpc._codec.unpacking cimport Delivery
-from memmap_rpc._runtime.pool cimport Lane, LeaderFollowers, Source
+from memmap_rpc._runtime.executor cimport Executor, Lane, Source
 
 
 cdef class Inbox(Source):
-    cdef LeaderFollowers pool
+    cdef Executor executor
     cdef Lane lane
     cdef Message quiet_reply  # Whoever is sending it will wake the caller later.
     cdef object server, admit, run, key
@@ -20,7 +20,9 @@ cdef class Inbox(Source):
     cdef enqueue(self, Delivery request)
     cdef dequeue(self, Delivery request)
     cdef set_paused(self, bint is_paused)
-    cdef void note_start(self, Delivery request) noexcept
+    cdef uint64_t begin(self, Delivery request) except? 0
+    cdef put_off(self, Delivery request, uint64_t before)
+    cdef uint64_t* latest_started(self, Delivery request) noexcept
     cdef answer(self, Message reply, bint is_last)
     cdef bint try_answer(self, Message reply, bint is_last) except -1
     cdef announce(self, Message reply, bint is_last)

@@ -1,13 +1,13 @@
 from memmap_rpc._codec import Delivery
 from memmap_rpc._net import Channel
-from memmap_rpc._runtime.pool import Lane, LeaderFollowers
+from memmap_rpc._runtime.executor import Executor, Lane
 from memmap_rpc._runtime.server import Server
 
 class Inbox:
     is_far: bool
     requests: set[Delivery]
     def __init__(
-        self, connection: Channel, pool: LeaderFollowers, server: Server, lane: Lane
+        self, connection: Channel, executor: Executor, server: Server, lane: Lane
     ) -> None: ...
     @property
     def label(self) -> bytes | None: ...

@@ -8,7 +8,7 @@ Every Ref outside the owner has a numbered token, and a value is kept until its 
 - The new holder has another connection, so the end of its token may arrive before the FORK. It is
   then noted as *early*. Likewise, any use of a ref may arrive before the call that creates it.
 - When a worker dies, its tokens end. It may have died between a FORK and the message that was to
-  follow, so the holders of its gifts are asked whether they got them (AUDIT).
+  follow, so those to whom it passed refs are asked whether they got them (AUDIT).
 """
 
 import threading
@@ -103,17 +103,17 @@ cdef class Table:
         return freed
 
     def reap(self, dead):
-        """End a dead worker's tokens. Also returns its gifts, by holder."""
+        """End a dead worker's tokens. Also returns the tokens that it gave out, by holder."""
         cdef Owned owned
-        gifts = {}
+        given = {}
         self.acquire()
         try:
             dead.is_reaped = True
             for owned in list(self.owned.values()):
                 for token, parties in owned.tokens.items():
                     if parties and parties[1] is dead and parties[0] is not dead:
-                        gifts.setdefault(parties[0], []).append((owned.id, token))
-            return self.drop([(each.id, token) for token, each in dead.holdings.items()]), gifts
+                        given.setdefault(parties[0], []).append((owned.id, token))
+            return self.drop([(each.id, token) for token, each in dead.holdings.items()]), given
         finally:
             self.release()
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memmap_rpc import _net as net
 from memmap_rpc._codec import Delivery, Message, decode, encode, pack
@@ -14,15 +13,13 @@ from memmap_rpc._net import CutOffError
 from memmap_rpc._runtime import failures, handover, kinds
 from memmap_rpc._runtime.calls import Caller
 from memmap_rpc._runtime.futures import CallFuture
+from memmap_rpc._runtime.owned import Owned
+from memmap_rpc._runtime.protocols import RuntimeLike
 from memmap_rpc._runtime.refs import Ref
 from memmap_rpc._runtime.settings import choice
 from memmap_rpc._util import deadlines, timer
 from memmap_rpc._util.deadlines import NEVER
 from memmap_rpc.errors import BrokenError, PeerError
-
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.owned import Owned
-    from memmap_rpc._runtime.runtime import Runtime
 
 _IDLE_SECONDS = 10.0  # A connection that has had no request for one or two of these is closed.
 _RETRY_SECONDS = 0.1
@@ -35,7 +32,7 @@ class Peer(Caller):
     0 sets no limit.
     """
 
-    def __init__(self, runtime: Runtime, address: str, name: str) -> None:
+    def __init__(self, runtime: RuntimeLike, address: str, name: str) -> None:
         super().__init__(runtime, runtime.is_far(address))
         self.address, self.name = address, name
         # Nobody listens at its address any more or, if it is far, a connection to it has ended.
@@ -45,13 +42,13 @@ class Peer(Caller):
         self.holdings: dict[int, Owned] = {}  # Its tokens for this worker's values.
         self.refusal: object = None  # Why a far one hung up, if it said.
         self._is_watching = False
-        self._closer = timer.PeriodicTask(_IDLE_SECONDS, self._close_if_idle)
+        self._closer = timer.PeriodicCallback(_IDLE_SECONDS, self._close_if_idle)
 
     # Calls, beyond the common ones.
 
     def serve(self, func: Callable[..., Any], args: Sequence[Any], timeout: float) -> CallFuture:
         """Start one of the library's own functions there. Plain tensors go as copies."""
-        encoded, settings = encode((func, args, {}), self.runtime.host.dialect), choice.settings
+        encoded, settings = encode((func, args, {}), self.runtime.frontend.dialect), choice.settings
         message = pack(encoded, settings.for_far_results if self.is_far else settings.for_results)
         message.kind = kinds.SERVICE
         return self.submit(message, encoded.refs, timeout)
@@ -65,7 +62,7 @@ class Peer(Caller):
         return self._ask_about(ref, kinds.AWAIT, deadline, ref._timeout)
 
     def _ask_about(self, ref: Ref, kind: int, deadline: float, timeout: float) -> CallFuture:
-        message, future = Message(), self.runtime.host.future_class()
+        message, future = Message(), self.runtime.frontend.future_class()
         message.kind, message.id = kind, next(self.runtime.ids)
         settle = functools.partial(self._settle, future, timeout, True)
         try:
@@ -133,15 +130,6 @@ class Peer(Caller):
             pass
         return not self.is_dead
 
-    def answers(self) -> bool:
-        """Wait until the worker answers, or it is certainly gone, or this runtime has closed."""
-        while not (self.is_dead or self.runtime.is_closed):
-            with contextlib.suppress(PeerError):
-                self.serve(int, (), 0).wait()
-                return True
-            time.sleep(_RETRY_SECONDS)
-        return False
-
     def watch(self) -> None:
         """Connect soon, and so learn of the worker's death, now or whenever it comes."""
         if not (self._is_watching or self.is_dead or self is self.runtime.itself):
@@ -157,7 +145,7 @@ class Peer(Caller):
         """Nothing more is sent to it and, if it is far, nothing more is taken from it."""
         if not (self.is_dead or self.runtime.is_closed):
             self.is_dead = True
-            self.runtime.pool.submit(self.runtime.reap, (self,))
+            self.runtime.executor.submit(self.runtime.reap, (self,))
 
     def _on_lost(self, cause: object) -> None:
         if self.is_far and cause != net.NO_SOCKET:

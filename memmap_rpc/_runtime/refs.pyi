@@ -3,6 +3,7 @@ from typing import Any
 from memmap_rpc._runtime.client import Call, Token
 from memmap_rpc._runtime.owned import Owned
 from memmap_rpc._runtime.peer import Peer
+from memmap_rpc._runtime.protocols import PeerLike
 
 UNSET_TIMEOUT: float
 
@@ -21,4 +22,4 @@ class Ref:
     def __reduce__(self) -> Any: ...
     def _fetch(self, timeout: float) -> Any: ...
 
-def new_ref(owner: Peer, ref_id: int, token: Token | None, owned: Owned | None) -> Ref: ...
+def new_ref(owner: PeerLike, ref_id: int, token: Token | None, owned: Owned | None) -> Ref: ...

@@ -7,7 +7,7 @@ UNSET_TIMEOUT = -1.0
 
 
 cpdef Ref new_ref(owner, ref_id, token, Owned owned):
-    kind = owner.runtime.host.ref_class
+    kind = owner.runtime.frontend.ref_class
     cdef Ref ref = kind.__new__(kind)
     ref._owner, ref._id, ref._token, ref._owned = owner, ref_id, token, owned
     return ref

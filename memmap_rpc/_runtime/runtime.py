@@ -15,12 +15,12 @@ from memmap_rpc import _net as net
 from memmap_rpc._codec import Delivery
 from memmap_rpc._memory import call_listers
 from memmap_rpc._runtime import kinds
+from memmap_rpc._runtime.executor import Executor, Lane
 from memmap_rpc._runtime.failures import Failure
-from memmap_rpc._runtime.host import Host
+from memmap_rpc._runtime.frontend import Frontend
 from memmap_rpc._runtime.inbox import Inbox
 from memmap_rpc._runtime.owned import Owned, Table
 from memmap_rpc._runtime.peer import Peer
-from memmap_rpc._runtime.pool import Lane, LeaderFollowers
 from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc._runtime.server import Server
 from memmap_rpc._util import deadlines, timer
@@ -47,7 +47,7 @@ class Runtime:
         self,
         name: str,
         prefix: str,
-        host: Host | None = None,
+        frontend: Frontend | None = None,
         threads: int = MIN_THREADS,
         gateway: Gateway | None = None,
     ) -> None:
@@ -57,15 +57,15 @@ class Runtime:
         if gateway is not None:
             self.address += f"|{self._place}|{gateway.endpoint}"
         self.label = f"{self.address} {name}".encode()
-        self.host = host or Host()
+        self.frontend = frontend or Frontend()
         self.is_closed, self.has_gateway = False, gateway is not None
         # For calls, refs and tokens. The start is random, so that no two workers' ids collide.
-        self.ids = itertools.count(secrets.randbits(62))
+        self.ids: Iterator[int] = itertools.count(secrets.randbits(62))
         self._threads, self._only_lane = (
             max(threads, MIN_THREADS),
             Lane(1) if threads == 1 else None,
         )
-        self.pool, self.callbacks, self.table = LeaderFollowers(), Lane(self._threads), Table()
+        self.executor, self.callbacks, self.table = Executor(), Lane(self._threads), Table()
         self._peers: dict[str, Peer] = {}
         self.itself = self.peer(self.address, name)
         self._server = Server(self)
@@ -74,10 +74,10 @@ class Runtime:
     def start(self) -> None:
         self._listener = net.listen(self.address.partition("|")[0])
         try:
-            self.pool.watch(self._listener.fileno(), self._accept)
-            self.pool.start()
+            self.executor.watch(self._listener.fileno(), self._accept)
+            self.executor.start()
             if self._gateway is not None:
-                self._gateway.start(self.pool, self.address, self._open_inbox)
+                self._gateway.start(self.executor, self.address, self._open_inbox)
         except BaseException:
             self._listener.close()
             raise
@@ -141,14 +141,17 @@ class Runtime:
         dead.drain()
         dead.disconnect()
         self.catch_up(dead)
-        gifts = self.table.reap(dead)[1]
-        for holder, tokens in gifts.items():
+        for holder, tokens in self.table.reap(dead)[1].items():
             audit = dead.address, dead.name, tokens
-            self.pool.submit(holder.tell, (kinds.AUDIT, audit, deadlines.NEVER))
+            self.executor.submit(holder.tell, (kinds.AUDIT, audit, deadlines.NEVER))
 
     def is_waiting(self) -> bool:
         """Whether a call of this worker's is unanswered, or its callbacks are still running."""
         return any(p.is_waiting() for p in list(self._peers.values())) or self.callbacks.is_busy
+
+    def calls_made(self) -> int:
+        """How many calls the program has made, which leaves out the library's own."""
+        return sum(peer.calls_made for peer in list(self._peers.values()))
 
     def activity(self) -> Iterator[tuple[str, str, str, float]]:
         yield from self._server.activity()
@@ -172,12 +175,12 @@ class Runtime:
         if self._gateway is not None:
             self._gateway.close()
         self.table.clear(Failure(f"{self.name} has shut down.", net.CutOffError))
-        self.pool.close()
-        self.await_jobs(deadline)
+        self.executor.close()
+        self.await_tasks(deadline)
 
-    def await_jobs(self, deadline: float) -> None:
-        own = self.pool.owns_this_thread()
-        deadlines.poll_until(lambda: self.pool.unfinished <= own, deadline)
+    def await_tasks(self, deadline: float) -> None:
+        own = self.executor.owns_this_thread()
+        deadlines.poll_until(lambda: self.executor.unfinished <= own, deadline)
 
     def _accept(self) -> None:
         with self._accepting:
@@ -192,7 +195,7 @@ class Runtime:
             connection.refuse(_GIVEN_UP)
         else:
             lane = self._only_lane or Lane(self._threads)
-            self._server.inboxes.add(Inbox(connection, self.pool, self._server, lane))
+            self._server.inboxes.add(Inbox(connection, self.executor, self._server, lane))
 
 
 _running: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -7,11 +7,14 @@ from types import CoroutineType, FunctionType
 
 import torch
 
+from libc.stdint cimport uint64_t
+
 from memmap_rpc import _net as net
 from memmap_rpc._codec import CarrierNeededError, Policy, Reason, write_back
 from memmap_rpc._memory import SharedTensor
 from memmap_rpc._runtime import coroutines, diagnostics, handover, kinds
 from memmap_rpc._runtime.autograd import Context
+from memmap_rpc._runtime.batching import BatchFuture
 from memmap_rpc._runtime.execution import ASYNC_MARK, Later, later
 from memmap_rpc._runtime.failures import Failure, text_of
 from memmap_rpc._runtime.settings import choice
@@ -82,15 +85,15 @@ def _unpickling_failure(error):
 
 
 cdef class Server:
-    cdef object _runtime, _host
+    cdef object _runtime, _frontend
     cdef readonly str where
     cdef Table _table
     cdef list _freed
     cdef readonly set inboxes
 
     def __init__(self, runtime):
-        self._runtime, self._host, self._table = runtime, runtime.host, runtime.table
-        self.where, self._freed, self.inboxes = self._host.describe(runtime.name), [], set()
+        self._runtime, self._frontend, self._table = runtime, runtime.frontend, runtime.table
+        self.where, self._freed, self.inboxes = self._frontend.describe(runtime.name), [], set()
 
     def activity(self):
         """The calls that have been read and not yet answered, as `stats` lists them."""
@@ -119,7 +122,7 @@ cdef class Server:
         elif kind == VOID:
             self._freed += table.drop(items, True)
         elif kind == AUDIT:
-            self._runtime.pool.submit(self._audit, (self._sender(inbox), *items))
+            self._runtime.executor.submit(self._audit, (self._sender(inbox), *items))
         elif not SERVICE <= kind <= FILL:
             raise PeerError("Refused a request of an unknown kind.")
         elif items:
@@ -148,10 +151,10 @@ cdef class Server:
         return False
 
     cdef _free(self):
-        """A value whose destructor might block is dropped in a job of its own."""
+        """A value whose destructor might block is dropped in a task of its own."""
         freed, self._freed = self._freed, []
         if not INERT.issuperset([type(owned.value) for owned in freed]):
-            self._runtime.pool.submit(freed.clear)
+            self._runtime.executor.submit(freed.clear)
 
     def run(self, Inbox inbox, Delivery request):
         cdef int kind = request.kind
@@ -159,17 +162,15 @@ cdef class Server:
             return self._fetch(inbox, request)
         if self._runtime.is_closed:
             return None
-        if request.is_queued:
-            inbox.dequeue(request)
-        inbox.note_start(request)
+        cdef uint64_t before = inbox.begin(request)
         if not is_grad_enabled():  # An earlier call left it so on this thread.
             torch.set_grad_enabled(True)
         try:
             if request.refs:
                 if type(request.refs) is Failure:
                     raise request.refs.exception()
-                self._host.await_refs(request.refs)
-            relay = None if kind == SERVICE else self._host.relay
+                self._frontend.await_refs(request.refs)
+            relay = None if kind == SERVICE else self._frontend.relay
             if kind != SERVICE and is_profiling():
                 result = _execute_profiled(request, relay)
             else:
@@ -179,8 +180,11 @@ cdef class Server:
         except BaseException as error:
             result = Failure.reported(error, self.where)
         if type(result) is Ticket:
+            inbox.put_off(request, before)
             return self._hand_in(inbox, request, result)
         if type(result) is Later:
+            if type(result.future) is BatchFuture:  # As through the proxy of torch's RRef.
+                inbox.enqueue(request)
             result.future.add_done_callback(functools.partial(self._finish, inbox, request))
             return None
         if kind == REMOTE:
@@ -192,6 +196,8 @@ cdef class Server:
 
     def _finish(self, Inbox inbox, Delivery request, done):
         """Answer for an `async_execution` function, in the thread that completes its future."""
+        if request.is_queued:
+            inbox.dequeue(request)
         result = Later.outcome(done, keep_type=request.kind == REMOTE, where=self.where)
         if request.kind == REMOTE:
             return self._conclude(inbox, request, [result], (), False)
@@ -199,15 +205,12 @@ cdef class Server:
         return self._conclude(inbox, request, reply, refs, False)
 
     cdef _hand_in(self, Inbox inbox, Delivery request, Ticket ticket):
-        """A call counts as queued until its batch has ended."""
-        inbox.enqueue(request)
         ticket.server, ticket.inbox, ticket.request = self, inbox, request
-        ticket.hand_in(inbox.pool, inbox.lane if inbox.lane.limit == 1 else None)
+        ticket.hand_in(inbox.executor, inbox.lane if inbox.lane.limit == 1 else None)
 
     def finish_quietly(self, Inbox inbox, Delivery request, result):
         """Answer one call of a batch. Its caller is woken only once, after the last answer."""
         cdef Message reply
-        inbox.dequeue(request)
         if request.kind == REMOTE:
             return self._conclude(inbox, request, [result], (), False)
         reply, refs = self._reply(inbox, request, result)
@@ -254,8 +257,8 @@ cdef class Server:
     def _fetch(self, Inbox inbox, Delivery request):
         cdef Owned owned = request.target
         if not owned.is_ready:
-            pool = self._runtime.pool
-            return owned.when_ready(functools.partial(pool.submit, self._fetch, (inbox, request)))
+            submit = self._runtime.executor.submit
+            return owned.when_ready(functools.partial(submit, self._fetch, (inbox, request)))
         reply, refs = self._reply(
             inbox, request, owned.value if request.kind == FETCH else None
         )
@@ -267,19 +270,20 @@ cdef class Server:
         cdef Encoded encoded
         cdef Message reply
         cdef int kind = RESULT
-        host, settings = self._host, choice.settings
+        frontend, settings = self._frontend, choice.settings
         policy = settings.for_far_results if inbox.is_far else settings.for_results
+        dialect = frontend.dialect
         try:
             is_plain = type(result) in INERT
-            encoded = encode(result, host.dialect) if is_plain else host.encode_result(result)
+            encoded = encode(result, dialect) if is_plain else frontend.encode_result(result)
             if request.scope is not None and (encoded.entries or encoded.others):
-                encoded, kind = request.scope.encode(result, encoded, host.dialect), kinds.TRACED
+                encoded, kind = request.scope.encode(result, encoded, dialect), kinds.TRACED
             try:
                 reply = pack(encoded, policy)
             except CarrierNeededError:
-                if not host.has_carrier:
+                if not frontend.has_carrier:
                     raise
-                encoded, kind = host.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
+                encoded, kind = frontend.encode_result(self._runtime.own(result)), kinds.ELSEWHERE
                 reply = pack(encoded, policy)
         except OutOfMemoryError as error:
             encoded, kind = encode(Failure.kept(error, self.where)), RESULT
@@ -300,12 +304,12 @@ cdef class Server:
             if is_last and inbox.lane.limit > 1 and not inbox.outbox.running:
                 inbox.answer(reply, True)
             elif not inbox.try_answer(reply, is_last):
-                inbox.pool.submit(self._send_late, (inbox, reply, items), inbox.outbox)
+                inbox.executor.submit(self._send_late, (inbox, reply, items), inbox.outbox)
                 while is_last and inbox.lane.limit > 1 and inbox.outbox.running:
                     time.sleep(0.001)
         except Exception as error:
             failure = Failure.of(error, where=self.where)
-            inbox.pool.submit(self._refuse, (inbox, reply, items, failure))
+            inbox.executor.submit(self._refuse, (inbox, reply, items, failure))
 
     def _send_late(self, Inbox inbox, Message reply, items):
         try:
@@ -325,8 +329,8 @@ cdef class Server:
             inbox.sender = self._runtime.labelled((inbox.label or b" ").decode())
         return inbox.sender
 
-    def _audit(self, owner, address, name, gifts):
-        """Tell an owner which of a dead worker's gifts never arrived here."""
+    def _audit(self, owner, address, name, given):
+        """A worker died while passing refs to us. Tell their owner which ones never arrived."""
         giver = self._runtime.peer(address, name)
         if giver.is_far:
             giver.declare_dead()
@@ -335,7 +339,7 @@ cdef class Server:
         # In this order: a token leaves the first only after it has entered the second.
         unopened = [handover.tokens_in(_decoded(note)) for note in list(giver.unopened.values())]
         arrived = set().union(*unopened, owner.held)
-        owner.tell(VOID, [gift for gift in gifts if gift[1] not in arrived], deadlines.NEVER)
+        owner.tell(VOID, [each for each in given if each[1] not in arrived], deadlines.NEVER)
 
 
 cdef _execute_profiled(Delivery request, relay):

@@ -1,5 +1,8 @@
 """Joining the arguments of several calls into one batch, and cutting its result into rows."""
 
+import enum
+import numbers
+
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
@@ -7,8 +10,11 @@ from tensordict import is_tensor_collection
 from memmap_rpc.errors import MemmapRpcError
 
 cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
+cdef object MaskedArray = np.ma.MaskedArray
 cdef object stack = torch.stack, cat = torch.cat
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
+# A result of another type could hold the whole batch, as a Distribution does.
+cdef tuple FOR_EVERY_CALLER = (numbers.Number, generic, enum.Enum, type, torch.dtype, torch.device)
 cdef int MAX_DEPTH = 200
 
 cdef enum:  # The first item of each node of a layout.
@@ -28,19 +34,21 @@ cdef class Flattener:
         if isinstance(value, Tensor):
             self.leaves.append(value)
             return TENSOR, self.row_shape(value.shape), value.dtype, value.device, value.layout
-        if kind is tuple or kind is list or isinstance(value, tuple) and hasattr(kind, "_make"):
+        # A container without tensors, such as a list of tokens, is one value.
+        if isinstance(value, (tuple, list, dict)) and (not depth or _has_rows(value, depth)):
+            if isinstance(value, dict):
+                parts = [self.layout_of(item, depth + 1) for item in value.values()]
+                return MAPPING, tuple(value), tuple(parts)
             return SEQUENCE, kind, tuple([self.layout_of(item, depth + 1) for item in value])
-        if isinstance(value, dict):
-            keys = tuple(sorted(value, key=repr)) if value else ()
-            return MAPPING, keys, tuple([self.layout_of(value[key], depth + 1) for key in keys])
         self.leaves.append(value)
-        if kind is ndarray or self.stacks and isinstance(value, generic):
-            return ARRAY, self.row_shape(value.shape), value.dtype
+        if isinstance(value, ndarray) or self.stacks and isinstance(value, generic):
+            return ARRAY, self.row_shape(value.shape), value.dtype, kind is MaskedArray
         if kind in ATOMS or isinstance(value, type) or not is_tensor_collection(value):
             return (OTHER,)
+        skip = not self.stacks
         fields = [
-            (key, leaf.shape[not self.stacks :], leaf.dtype, leaf.device)
-            for key, leaf in value.items(True, True)
+            (key, each.shape[skip:], each.device, isinstance(each, Tensor) and each.dtype)
+            for key, each in value.items(True)
         ]
         return TENSORDICT, self.row_shape(value.batch_size), kind, frozenset(fields)
 
@@ -61,14 +69,15 @@ cdef joined(tuple layout, columns, bint stacks):
     cdef int kind = layout[0]
     if kind == SEQUENCE:
         items = [joined(part, columns, stacks) for part in layout[2]]
-        return layout[1](items) if layout[1] in (tuple, list) else layout[1]._make(items)
+        return getattr(layout[1], "_make", layout[1])(items)
     if kind == MAPPING:
         return {key: joined(part, columns, stacks) for key, part in zip(layout[1], layout[2])}
     column = list(next(columns))
     if kind == OTHER:
         return column
     if kind == ARRAY:
-        return np.stack(column) if stacks else np.concatenate(column)
+        library = np.ma if layout[3] else np
+        return library.stack(column) if stacks else library.concatenate(column)
     return stack(column) if stacks else cat(column)
 
 
@@ -87,14 +96,23 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
         parts = [rows_of(result[key], calls, sizes, depth + 1) for key in keys]
         return [dict(zip(keys, [part[call] for part in parts])) for call in range(calls)]
     if kind is list and not _has_rows(result, depth):
-        _check_length("list", (len(result),), calls)
+        if len(result) != calls:
+            raise MemmapRpcError(
+                f"A batched function got {calls} calls, and returned a list of {len(result)} "
+                "entries. A list without tensors or arrays must have one entry for each call."
+            )
         return result
     if isinstance(result, (tuple, list)):
         parts = [rows_of(item, calls, sizes, depth + 1) for item in result]
         make = getattr(kind, "_make", kind)
         return [make([part[call] for part in parts]) for call in range(calls)]
-    if not _is_batch(result):
+    if isinstance(result, FOR_EVERY_CALLER):
         return [result] * calls
+    if not _is_batch(result):
+        raise TypeError(
+            f"A batched function returned a {kind.__name__}, which cannot be cut into rows. Return "
+            "tensors in a tuple, a dict or a TensorDict, or a list with an entry for each call."
+        )
     _check_length(kind.__name__, result.shape, calls if sizes is None else sum(sizes))
     if isinstance(result, ndarray):
         copy = result.copy()
@@ -109,8 +127,10 @@ cdef bint _is_batch(value) except -1:
 
 
 cdef bint _has_rows(value, int depth) except -1:
-    if not isinstance(value, (tuple, list, dict)) or depth > MAX_DEPTH:
+    if not isinstance(value, (tuple, list, dict)):
         return _is_batch(value)
+    if depth > MAX_DEPTH:
+        return True  # So the caller goes on down, and raises.
     for item in value.values() if isinstance(value, dict) else value:
         if _has_rows(item, depth + 1):
             return True

@@ -8,7 +8,7 @@ dies.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,11 +17,9 @@ from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.autograd import Context
 from memmap_rpc._runtime.client import Token
 from memmap_rpc._runtime.naming import name_of
+from memmap_rpc._runtime.protocols import PeerLike
 from memmap_rpc._runtime.refs import Ref, new_ref
 from memmap_rpc.errors import MemmapRpcError
-
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.peer import Peer
 
 # The context's id, the sender's label, the numbers of the tensors that require grad, those tensors,
 # and the tensors that are aliases. Under `no_grad` there are no numbers. In one message with the
@@ -29,13 +27,15 @@ if TYPE_CHECKING:
 _Trace = tuple[int, Any, list[int] | None, list[torch.Tensor], list[torch.Tensor]]
 
 
-def pack_call(context: Context, to: Peer, call: tuple[Any, ...], timeout: float) -> tuple[Any, ...]:
+def pack_call(
+    context: Context, to: PeerLike, call: tuple[Any, ...], timeout: float
+) -> tuple[Any, ...]:
     """The message and the refs of a request: the call's three parts, a trace and a hold."""
     if (hold := context.holds.get(to)) is None:
         ref_id = to.store(Message(), (), timeout, is_quiet=True)
         hold = new_ref(to, ref_id, Token(to, ref_id, ref_id), None)
         hold = context.holds.setdefault(to, hold)
-    dialect, policy, is_on = to.runtime.host.dialect, to.for_arguments, torch.is_grad_enabled()
+    dialect, policy, is_on = to.runtime.frontend.dialect, to.for_arguments, torch.is_grad_enabled()
     trial = encode(call, dialect)
     encoded = _traced(context, is_on, trial, lambda trace: (*call, trace, hold), dialect)
     message = pack(encoded, policy, to.device_map)
@@ -85,7 +85,7 @@ class Scope:
 
     def __init__(self, trace: _Trace, hold: Ref) -> None:
         context_id, sender, numbers, tensors, aliases = trace
-        self.context, is_new = Context.join(context_id, hold._owner.runtime.host.worker)
+        self.context, is_new = Context.join(context_id, hold._owner.runtime.frontend.worker)
         if is_new:  # Only the first, or workers that call each other would hold each other.
             hold._owned.value = self.context  # type: ignore[union-attr]
         self.grad_is_on = numbers is not None

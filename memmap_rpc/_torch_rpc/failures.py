@@ -88,3 +88,10 @@ def forward(
             target.set_result(value)
 
     source.add_done_callback(complete)
+
+
+def raised(value: Any) -> Any:
+    """The value of a fetch, unless it is a Failure."""
+    if type(value) is Failure:
+        raise value.exception()
+    return value

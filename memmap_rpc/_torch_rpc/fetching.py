@@ -55,12 +55,12 @@ def fetch(rref: Any, timeout: float) -> Any:
     if member is None or member.peer is None or group.closing or internals.in_autograd_context():
         value = over_tensorpipe(rref, timeout)
     else:
-        encoded = encode((_value_of, (rref,), {}), group.host.dialect)
+        encoded = encode((_value_of, (rref,), {}), group.frontend.dialect)
         seconds = internals.default_timeout() if timeout == UNSET_TIMEOUT else timeout
         value = member.peer.call(
             pack(encoded, choice.settings.for_results), encoded.refs, seconds
         ).value
-    return raised(value)
+    return failures.raised(value)
 
 
 def over_tensorpipe(rref: Any, timeout: float) -> Any:
@@ -71,12 +71,6 @@ def over_tensorpipe(rref: Any, timeout: float) -> Any:
     future = failures.naming(owner, tensorpipe.call, owner, member, request, timeout, True)
     value = failures.naming(owner, future.wait).value
     _finish_cuda_work()  # The value may go on to a thread that uses other streams.
-    return value
-
-
-def raised(value: Any) -> Any:
-    if type(value) is Failure:
-        raise value.exception()
     return value
 
 
@@ -132,7 +126,7 @@ def _value_later(rref: Any, in_autograd: bool) -> torch.futures.Future[_Fetched]
             fetched = _Fetched(Failure.of(error))
         future.set_result(fetched)
 
-    state.joined_group().runtime.pool.submit(complete)
+    state.joined_group().runtime.executor.submit(complete)
     return future
 
 

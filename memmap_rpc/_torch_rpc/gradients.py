@@ -1,6 +1,6 @@
 """What torch's distributed autograd lacks for `parallel`, when a call is made in its context.
 
-Torch pickles a Parameter without its gradient, so a *stand-in* goes with it. And it drops the
+Torch pickles a Parameter without its gradient, so a *shadow* goes with it. And it drops the
 gradient of a tensor that went to any call whose result is unused, so each part also returns a
 *tie*, which the backward pass takes as one more root. Torch also sends zeros back for whatever is
 unused, which an infinite slope turns into NaN. So a gradient of only zeros counts as none.
@@ -20,16 +20,16 @@ _Tensors = Sequence[torch.Tensor]
 _Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
 
 
-def stand_ins_for(inputs: _Tensors) -> list[torch.Tensor]:
+def shadows_for(inputs: _Tensors) -> list[torch.Tensor]:
     _stop_zeros(inputs)
-    return [_StandIn.apply(x) for x in inputs if isinstance(x, Parameter)]
+    return [_Shadow.apply(x) for x in inputs if isinstance(x, Parameter)]
 
 
-def follow(inputs: _Tensors, stand_ins: _Tensors) -> None:
-    """In the callee, have the gradient of each Parameter among `inputs` go to its stand-in."""
+def follow(inputs: _Tensors, shadows: _Tensors) -> None:
+    """In the callee, have the gradient of each Parameter among `inputs` go to its shadow."""
     parameters = [x for x in inputs if isinstance(x, Parameter)]
-    for parameter, stand_in in zip(parameters, stand_ins, strict=True):
-        _Follow.apply([parameter.requires_grad_(False)], stand_in)
+    for parameter, shadow in zip(parameters, shadows, strict=True):
+        _Follow.apply([parameter.requires_grad_(False)], shadow)
 
 
 def tie(inputs: _Tensors, outputs: _Tensors) -> torch.Tensor | None:
@@ -51,7 +51,7 @@ def _without_zeros(grads: Sequence[torch.Tensor | None]) -> Any:
     return tuple(None if grad is None or not grad.any() else grad for grad in grads)
 
 
-class _StandIn(_Function):
+class _Shadow(_Function):
     """Has the shape and the gradient of a Parameter, and one element of data."""
 
     @staticmethod
@@ -64,7 +64,7 @@ class _StandIn(_Function):
 
 
 class _Follow(_Function):
-    """Sends the gradient of a Parameter that has arrived to its stand-in, in place."""
+    """Sends the gradient of a Parameter that has arrived to its shadow, in place."""
 
     @staticmethod
     def forward(ctx: Any, parameter: _Tensors, _: torch.Tensor) -> torch.Tensor:

@@ -7,16 +7,13 @@ import hashlib
 import json
 import os
 import secrets
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from memmap_rpc import _net as net
-from memmap_rpc._runtime import MIN_THREADS, Peer, Runtime
+from memmap_rpc._runtime import MIN_THREADS, Frontend, Peer, Runtime
 from memmap_rpc._torch_rpc import internals
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError, PeerError
-
-if TYPE_CHECKING:
-    from memmap_rpc._torch_rpc.host import TorchHost
 
 # How long the first call to a worker waits for it to call enable(), perhaps just after init_rpc.
 _ENABLE_SECONDS = 3.0
@@ -41,10 +38,11 @@ class Member(NamedTuple):
 class Group:
     """Lasts from `init_rpc` or `enable`, whichever comes later, until `shutdown`."""
 
-    def __init__(self, agent: Any, host: TorchHost) -> None:
+    def __init__(self, agent: Any, frontend: Frontend) -> None:
         self.name: str = agent.get_worker_info().name
-        self.host = host
+        self.frontend = frontend
         self.closing = False  # Once set, every new call goes over TensorPipe.
+        self.profiles = 0  # How many of torch's process-wide profilers are on.
         self._store = agent.store
         self.is_static: bool = agent.is_static_group
         self._secret = self._store.compare_set("memmap_rpc/group", "", secrets.token_hex(16))
@@ -55,7 +53,7 @@ class Group:
         threads: int = internals.agent_options(agent).num_worker_threads
         prefix = self._prefix(self.name) + (_SERIAL if threads == 1 else "")
         prefix += _REJOINED if internals.groups_joined() > 1 else ""
-        self.runtime = Runtime(self.name, prefix, host, max(threads, MIN_THREADS))
+        self.runtime = Runtime(self.name, prefix, frontend, max(threads, MIN_THREADS))
 
     def open(self) -> None:
         """Start serving, and tell the other workers."""
@@ -89,7 +87,6 @@ class Group:
         # Calls that their callers gave up on may still be running.
         atexit.unregister(self.close)
         self.runtime.close(deadlines.after(None if self.closing else _ABRUPT_SECONDS))
-        self.host.forget()
 
     def _named(self, name: str) -> Member | None:
         known = self._members.get(name)

@@ -8,9 +8,9 @@ from typing import Any
 from torch.distributed import rpc
 
 from memmap_rpc._runtime import collect_all, collect_all_hook
-from memmap_rpc._torch_rpc import fetching, internals, routing, tensorpipe
+from memmap_rpc._torch_rpc import fetching, internals, profiling, routing, tensorpipe
+from memmap_rpc._torch_rpc.frontend import TorchFrontend
 from memmap_rpc._torch_rpc.group import Group, state
-from memmap_rpc._torch_rpc.host import TorchHost
 
 QUIET_TRANSPORTS = ["uv"]  # TensorPipe's others keep a core busy even when idle.
 
@@ -35,7 +35,7 @@ def remove() -> None:
 
 def _join(agent: Any) -> None:
     if isinstance(agent, rpc.TensorPipeAgent):
-        state.group = Group(agent, TorchHost(agent))  # Before anybody can call.
+        state.group = Group(agent, TorchFrontend(agent))  # Before anybody can call.
         try:
             state.group.open()
         except BaseException:
@@ -80,25 +80,13 @@ def _group_ended() -> None:
                     remove()
 
 
-def _server_profile_started(config: Any) -> None:
-    internals.server_profile_started.stock(config)
-    if state.group is not None:
-        state.group.host.count_profiles(1)
-
-
-def _server_profile_ended() -> Any:
-    if state.group is not None:
-        state.group.host.count_profiles(-1)
-    return internals.server_profile_ended.stock()
-
-
 # These stay after `disable` until the group ends, since the runtime serves until then.
 _GROUP_HOOKS = (
     (internals.static_group_ending, _static_group_ending),
     (internals.dynamic_group_ending, _dynamic_group_ending),
     (internals.group_ended, _group_ended),
-    (internals.server_profile_started, _server_profile_started),
-    (internals.server_profile_ended, _server_profile_ended),
+    (internals.server_profile_started, profiling.started),
+    (internals.server_profile_ended, profiling.ended),
 )
 # In this order, and out in the reverse: a Request needs the three hooks before it.
 _CALL_HOOKS = (

@@ -81,7 +81,7 @@ def to_worker_info(to: Any) -> Any:
     """Torch's `remote` starts with this, and its own takes a tenth of a direct call's time."""
     group = state.group
     if group is not None and type(to) in _KEYS and (member := group.settled.get(to)):
-        return group.host.worker_info(member.name)
+        return group.frontend.worker_info(member.name)
     return internals.to_worker_info.stock(to)
 
 

@@ -35,7 +35,7 @@ class RRef(Ref):
         return internals.PyRRef  # type: ignore[no-any-return]
 
     def owner(self) -> Any:
-        return self._owner.runtime.host.worker_info(self._owner.name)  # type: ignore[attr-defined]
+        return self._owner.runtime.frontend.worker_info(self._owner.name)
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         return _Proxy(self, rpc.api.rpc_sync, timeout)
@@ -68,7 +68,7 @@ class RRef(Ref):
         # Torch's shutdown knows only of calls over TensorPipe, and so do its gradients.
         is_current = group is not None and group.runtime is self._owner.runtime
         if group and is_current and (group.closing or internals.autograd_context() is not None):
-            return group.host.fetch_with_torch(self, timeout)
+            return failures.raised(group.frontend.fetch_elsewhere(self, timeout))
         return self._owner.fetch(self, timeout)
 
     # Torch's own code uses the rest.

@@ -6,8 +6,9 @@ would then share whatever that makes as it is imported, such as tensors and rand
 
 from __future__ import annotations
 
+import os
 import types
-from multiprocessing import context, forkserver, popen_forkserver
+from multiprocessing import context, forkserver, popen_forkserver, spawn
 from typing import Any
 
 _server: Any = forkserver.ForkServer()
@@ -23,11 +24,21 @@ def start_server(module: str) -> None:
     _server.ensure_running()
 
 
+def _preparation(name: str) -> dict[str, Any]:
+    data = spawn.get_preparation_data(name)
+    if not os.path.isfile(data.get("init_main_from_path", "")):  # Such as "<stdin>".
+        data.pop("init_main_from_path", None)
+    return data
+
+
+_with_our_preparation = types.SimpleNamespace(get_preparation_data=_preparation)
+
+
 class _Popen(popen_forkserver.Popen):
-    # The standard method, which finds its server by a global name.
+    # The standard method, which finds its server and what it tells a child by global names.
     _launch = types.FunctionType(
         vars(popen_forkserver.Popen)["_launch"].__code__,
-        {**vars(popen_forkserver), "forkserver": _with_our_server},
+        {**vars(popen_forkserver), "forkserver": _with_our_server, "spawn": _with_our_preparation},
     )
 
 

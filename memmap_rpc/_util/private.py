@@ -77,6 +77,7 @@ function_modes = names.find("_C._len_torch_function_stack")
 pop_function_mode = names.find("_C._pop_torch_function_stack")
 push_function_mode = names.find("_C._push_on_torch_function_stack")
 dispatch_modes = names.find("_C._len_torch_dispatch_stack")
+saved_tensors_hooks = names.find("_C._autograd._top_saved_tensors_default_hooks")
 
 ScriptFunction = names.find("_C.ScriptFunction")
 ScriptModule = names.find("jit._script.RecursiveScriptModule")

@@ -1,7 +1,7 @@
 """One background thread for work that is due later. It sleeps while nothing is.
 
-This module is compiled so that a destructor can schedule a job without running bytecode. A signal
-handler can run in any bytecode, and a destructor would swallow the KeyboardInterrupt that it
+This module is compiled so that a destructor can schedule a callback without running bytecode. A
+signal handler can run in any bytecode, and a destructor would swallow the KeyboardInterrupt that it
 raises.
 """
 
@@ -48,7 +48,7 @@ cdef class _Timer:
                 try:
                     heapq.heappop(due)[2]()
                 except Exception:
-                    _log.exception("A background job of memmap_rpc failed")
+                    _log.exception("A background callback of memmap_rpc failed")
 
 
 cdef _Timer _timer = _Timer()
@@ -60,28 +60,28 @@ def start():
     _timer.start()
 
 
-def call_later(double delay, job):
-    """Run `job`, which must not block, after `delay` seconds. Safe inside a destructor."""
-    _timer.inbox.put((monotonic() + delay, next(_timer.order), job))
+def call_later(double delay, callback):
+    """Run `callback`, which must not block, after `delay` seconds. Safe inside a destructor."""
+    _timer.inbox.put((monotonic() + delay, next(_timer.order), callback))
     try:
         _timer.start()
-    except RuntimeError:  # There is no thread to be had just now. The next job tries again.
+    except RuntimeError:  # There is no thread to be had just now. The next callback tries again.
         pass
 
 
-cdef class PeriodicTask:
-    """A job that runs every `period` seconds for as long as it returns True.
+cdef class PeriodicCallback:
+    """A callback that runs every `period` seconds for as long as it returns True.
 
-    Arming it is cheap enough for every call. A costly job is spaced out, by up to ten periods, so
-    that it uses 0.5% of a core.
+    Arming it is cheap enough for every call. A costly callback is spaced out, by up to ten periods,
+    so that it uses 0.5% of a core.
     """
 
     cdef double period
-    cdef object job
+    cdef object callback
     cdef _Timer armed_on  # Not a flag, which a fork would leave set.
 
-    def __cinit__(self, double period, job):
-        self.period, self.job = period, job
+    def __cinit__(self, double period, callback):
+        self.period, self.callback = period, callback
 
     def arm(self, double delay=0.0):
         if self.armed_on is not _timer:
@@ -91,7 +91,7 @@ cdef class PeriodicTask:
     def _run(self):
         self.armed_on = None
         start = time.thread_time()
-        if self.job():
+        if self.callback():
             self.arm(min(200 * (time.thread_time() - start), 10 * self.period))
 
 

@@ -41,23 +41,23 @@ class ProcessGroup(_Base):
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if len(tensors) != 1:
             return self.allreduce_coalesced(tensors, opts)
-        job = self.group.plan.all_reduce(tensors[0], getattr(opts, "reduceOp", opts))
-        return self._launch("all_reduce", job, opts, tensors)
+        operation = self.group.plan.all_reduce(tensors[0], getattr(opts, "reduceOp", opts))
+        return self._launch("all_reduce", operation, opts, tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         plan, op = self.group.plan, getattr(opts, "reduceOp", opts)
-        jobs = [plan.all_reduce(tensor, op) for tensor in tensors]
-        return self._launch("all_reduce", plan.coalesced(tensors, jobs), opts, tensors)
+        operations = [plan.all_reduce(tensor, op) for tensor in tensors]
+        return self._launch("all_reduce", plan.coalesced(tensors, operations), opts, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         [tensor] = tensors
-        job = self.group.plan.reduce(tensor, getattr(opts, "reduceOp", None), _root(opts))
-        return self._launch("reduce", job, opts, tensors)
+        operation = self.group.plan.reduce(tensor, getattr(opts, "reduceOp", None), _root(opts))
+        return self._launch("reduce", operation, opts, tensors)
 
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> Work:
         [tensor] = tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        job = self.group.plan.broadcast(tensor, _root(opts))
-        return self._launch("broadcast", job, opts, tensors)
+        operation = self.group.plan.broadcast(tensor, _root(opts))
+        return self._launch("broadcast", operation, opts, tensors)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         [parts], [input] = outputs, inputs
@@ -68,9 +68,9 @@ class ProcessGroup(_Base):
     ) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
         plan, by_input = self.group.plan, zip(*outputs, strict=True)
-        jobs = [plan.all_gather(*pair) for pair in zip(by_input, inputs, strict=True)]
+        operations = [plan.all_gather(*pair) for pair in zip(by_input, inputs, strict=True)]
         results = [tensor for of_rank in outputs for tensor in of_rank]
-        return self._launch("all_gather", plan.coalesced(results, jobs), opts, results)
+        return self._launch("all_gather", plan.coalesced(results, operations), opts, results)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._launch("all_gather", self.group.plan.all_gather(output, input), opts, [output])
@@ -79,48 +79,48 @@ class ProcessGroup(_Base):
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         plan = self.group.plan
-        jobs = [plan.all_gather(*pair) for pair in zip(outputs, inputs, strict=True)]
-        return self._launch("all_gather", plan.coalesced(outputs, jobs), opts, outputs)
+        operations = [plan.all_gather(*pair) for pair in zip(outputs, inputs, strict=True)]
+        return self._launch("all_gather", plan.coalesced(outputs, operations), opts, outputs)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         [parts], [input] = outputs or [[]], inputs
-        job = self.group.plan.gather(parts, input, _root(opts))
-        return self._launch("gather", job, opts, parts)
+        operation = self.group.plan.gather(parts, input, _root(opts))
+        return self._launch("gather", operation, opts, parts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        job = self.group.plan.gather(output, input, _root(opts))
-        return self._launch("gather", job, opts, [output])
+        operation = self.group.plan.gather(output, input, _root(opts))
+        return self._launch("gather", operation, opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         [output], [parts] = outputs, inputs or [[]]
-        job = self.group.plan.scatter(output, parts, _root(opts))
-        return self._launch("scatter", job, opts, outputs)
+        operation = self.group.plan.scatter(output, parts, _root(opts))
+        return self._launch("scatter", operation, opts, outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        job = self.group.plan.all_to_all(outputs, inputs)
-        return self._launch("all_to_all", job, opts, outputs)
+        operation = self.group.plan.all_to_all(outputs, inputs)
+        return self._launch("all_to_all", operation, opts, outputs)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
-        job = self.group.plan.all_to_all_by_rows(output, input, output_rows, input_rows)
-        return self._launch("all_to_all", job, opts, [output])
+        operation = self.group.plan.all_to_all_by_rows(output, input, output_rows, input_rows)
+        return self._launch("all_to_all", operation, opts, [output])
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         [output], [parts] = outputs, inputs
-        job = self.group.plan.reduce_scatter(output, parts, getattr(opts, "reduceOp", opts))
-        return self._launch("reduce_scatter", job, opts, outputs)
+        operation = self.group.plan.reduce_scatter(output, parts, getattr(opts, "reduceOp", opts))
+        return self._launch("reduce_scatter", operation, opts, outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        job = self.group.plan.reduce_scatter(output, input, getattr(opts, "reduceOp", opts))
-        return self._launch("reduce_scatter", job, opts, [output])
+        operation = self.group.plan.reduce_scatter(output, input, getattr(opts, "reduceOp", opts))
+        return self._launch("reduce_scatter", operation, opts, [output])
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         plan, op = self.group.plan, getattr(opts, "reduceOp", opts)
-        jobs = [plan.reduce_scatter(*pair, op) for pair in zip(outputs, inputs, strict=True)]
-        return self._launch("reduce_scatter", plan.coalesced(outputs, jobs), opts, outputs)
+        operations = [plan.reduce_scatter(*pair, op) for pair in zip(outputs, inputs, strict=True)]
+        return self._launch("reduce_scatter", plan.coalesced(outputs, operations), opts, outputs)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._launch("barrier", self.group.plan.barrier(), opts, [])

@@ -23,7 +23,7 @@ _BROKEN_GOODBYE_SECONDS = 0.1
 
 
 class Group:
-    """`plan` makes jobs, which `sequencer` runs. Once it is closed, `plan` raises."""
+    """`plan` makes operations, which `sequencer` runs. Once it is closed, `plan` raises."""
 
     def __init__(
         self,

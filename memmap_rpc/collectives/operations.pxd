@@ -7,11 +7,11 @@ from memmap_rpc.collectives.flat cimport Flat
 from memmap_rpc.collectives.staging cimport StagingBuffer
 
 
-cdef class Job:
+cdef class Operation:
     cdef bint advance(self, bint is_patient) except -1
 
 
-cdef class Collective(Job):
+cdef class Collective(Operation):
     cdef StagingBuffer staging
     cdef Header call
     cdef list sources, targets, segments

@@ -13,7 +13,7 @@ from memmap_rpc.collectives.agreement cimport (
     code_of, complaint, expects_of, judge, places_of, sends_of,
 )
 
-from memmap_rpc.collectives import flat as flats
+from memmap_rpc.collectives import flat as flat_module
 from memmap_rpc.errors import MismatchError
 
 cdef enum:
@@ -38,10 +38,10 @@ cdef enum:  # What the step that is under way carries.
     NOTHING_MORE
     OVER
 
-cdef Flat NOTHING = flats.NOTHING
+cdef Flat NOTHING = flat_module.NOTHING
 
 
-cdef class Job:
+cdef class Operation:
     """What a group does in one turn."""
 
     cdef bint advance(self, bint is_patient) except -1:
@@ -52,7 +52,7 @@ cdef class Job:
         self.advance(True)
 
 
-cdef class Procedure(Job):
+cdef class Procedure(Operation):
     """A function that runs several collectives."""
 
     cdef object func, args
@@ -145,7 +145,7 @@ cdef _common_dtype(list flats):
 
 
 @cython.final
-cdef class Collective(Job):
+cdef class Collective(Operation):
     """With a reduction, every rank has the same target, in which their parts are combined."""
 
     def __dealloc__(self):

@@ -1,4 +1,4 @@
-"""Checking the arguments of torch's collectives, and making a job of each call."""
+"""Checking the arguments of torch's collectives, and making an operation of each call."""
 
 import itertools
 
@@ -97,10 +97,10 @@ cdef class Planner:
         cdef Flat target = as_target(output)
         return operations.reduce_scatter(self.staging, _how(op, target.dtype), sources, target)
 
-    def coalesced(self, results, list jobs):
-        if len(jobs) == 1:
-            return jobs[0]
-        return Procedure(procedures.coalesced, self.staging, results, jobs)
+    def coalesced(self, results, list parts):
+        if len(parts) == 1:
+            return parts[0]
+        return Procedure(procedures.coalesced, self.staging, results, parts)
 
     cdef int checked(self, root) except -1:
         if not 0 <= root < self.size:

@@ -24,13 +24,13 @@ class Tiers(NamedTuple):
 
 
 def coalesced(
-    staging: StagingBuffer, results: Sequence[torch.Tensor], jobs: Sequence[operations.Job]
+    staging: StagingBuffer, results: Sequence[torch.Tensor], parts: Sequence[operations.Operation]
 ) -> None:
     """They are agreed on first, so that a mismatch in one leaves the earlier ones unwritten."""
     digest = zlib.crc32(repr([(tensor.dtype, tensor.numel()) for tensor in results]).encode())
-    operations.agree(staging, Kind.COALESCED, None, digest, len(jobs)).run()
-    for job in jobs:
-        job.run()
+    operations.agree(staging, Kind.COALESCED, None, digest, len(parts)).run()
+    for part in parts:
+        part.run()
 
 
 def all_reduce_by_host(whole: StagingBuffer, tiers: Tiers, how: Reduction, flat: Flat) -> None:

@@ -12,6 +12,5 @@ class StagingBuffer:
 
 class NearStagingBuffer(StagingBuffer):
     region: Region
-    has_sleepers: bool
 
 class FarStagingBuffer(StagingBuffer): ...

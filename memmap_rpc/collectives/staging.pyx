@@ -90,10 +90,6 @@ cdef class NearStagingBuffer(StagingBuffer):
         self.begin_next()
         mesh.observers.append(self._on_news)
 
-    @property
-    def has_sleepers(self):
-        return load32(&self.control.sleepers) != 0
-
     cdef inline uint64_t* step_of(self, int rank) noexcept nogil:
         """Its header follows."""
         return <uint64_t*>(self.slots + (2 * rank + self.step % 2) * self.slot_bytes)

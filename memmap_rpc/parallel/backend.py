@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from typing import Any
 
@@ -15,18 +14,19 @@ from memmap_rpc.parallel.functions import Undecorated
 
 Backend = Any  # One of the two modules that are named `services`.
 own: Backend = services
-forced: Backend | None = None  # For the benchmark, which compares the two in one process.
 
 
 @functools.cache
 def torchs() -> Backend | None:
-    return importlib.import_module("memmap_rpc._torch_rpc.services") if has_torch_rpc() else None
+    if not has_torch_rpc():
+        return None
+    from memmap_rpc._torch_rpc import services
+
+    return services
 
 
 def running() -> Backend | None:
     """Of two that run, it is torch's, unless this thread is in a context of our own."""
-    if forced is not None:
-        return forced
     if (theirs := torchs()) is None or not theirs.is_running():
         return own if own.is_running() else None
     return theirs if own.autograd_context() is None else own
@@ -35,7 +35,7 @@ def running() -> Backend | None:
 def for_call(func: Any, args: Any, kwargs: Any) -> Backend:
     """Outside a context, our own RPC also takes what torch's cannot, such as its own RRefs."""
     backend = chosen()
-    if backend is own or forced or not own.is_running() or backend.autograd_context() is not None:
+    if backend is own or not own.is_running() or backend.autograd_context() is not None:
         return backend
     try:
         func = func.portable(True) if type(func) is Undecorated else func

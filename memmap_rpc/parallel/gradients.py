@@ -8,7 +8,6 @@ that holds them, and so arrive as the very tensors that are inside it.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import secrets
 from typing import Any
 
@@ -60,7 +59,7 @@ class Tracker:
             self._inputs.update(zip(numbers, inputs, strict=True))
             how = self._context_id, self._rank, numbers
         elif self.is_on and not is_own:
-            how = _for_torch().stand_ins_for(inputs)
+            how = _for_torch().shadows_for(inputs)
         return func, args, kwargs, is_own, self.is_on, self._autocast, inputs, how, watched
 
     def expect(self, future: Any) -> None:
@@ -102,7 +101,7 @@ def run_part(
 ) -> tuple[Any, Any, Any]:
     """A worker's side of one part. Returns the result, its link to the caller's graph, and buffers.
 
-    `how` has the call's own context, or the stand-ins for torch's, or else is None.
+    `how` has the call's own context, or the shadows for torch's, or else is None.
     """
     if type(func) is tuple:
         func = functions.find(func)
@@ -145,7 +144,9 @@ def _link(result: Any, is_own: bool, inputs: Tensors, how: Any) -> Any:
 
 
 def _for_torch() -> Any:
-    return importlib.import_module("memmap_rpc._torch_rpc.gradients")
+    from memmap_rpc._torch_rpc import gradients  # Torch may have no RPC.
+
+    return gradients
 
 
 def _needing_grad(encoded: Encoded) -> list[torch.Tensor]:

@@ -7,8 +7,6 @@ from memmap_rpc.replay.sampling import Sample
 from memmap_rpc.replay.weights import Weights
 from memmap_rpc.replay.writer import Writer
 
-ReplayStats = Stats  # Its first name.
-
 __all__ = [
     "Default",
     "NStep",

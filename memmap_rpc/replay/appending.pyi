@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memmap_rpc.replay.fields import Array
-from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.slots import Slots
 
 STEP: int
 LAST: int
@@ -10,7 +10,7 @@ TERMINAL: int
 FINAL: int
 
 class Appender:
-    def __init__(self, ring: Ring) -> None: ...
+    def __init__(self, slots: Slots) -> None: ...
     def one(
         self,
         values: list[Any],

@@ -1,5 +1,5 @@
 # cython: cdivision=True, boundscheck=False, wraparound=False
-"""Writing rows into a ring, in the order that `ring.pyx` describes."""
+"""Writing rows into a buffer, in the order that `slots.pyx` describes."""
 
 import time
 
@@ -17,8 +17,8 @@ from libc.string cimport memcpy
 from memmap_rpc._codec.entries cimport Entry
 from memmap_rpc._memory.waits cimport add64, load64, now, replace64, store64, write_fence
 from memmap_rpc.replay cimport stamps, tree
-from memmap_rpc.replay.ring cimport Column, Links, Ring
-from memmap_rpc.replay.stamps cimport key_of, kind_of, stamp_of, writer_of
+from memmap_rpc.replay.slots cimport Column, Links, Slots
+from memmap_rpc.replay.stamps cimport kind_of, stamp_of, writer_of
 
 from memmap_rpc._memory import SharedTensor
 from memmap_rpc._util import deadlines
@@ -40,7 +40,7 @@ cdef struct Input:
     uint64_t number  # Room for a Python number.
 
 
-cdef struct Job:
+cdef struct Append:
     Input* inputs
     uint64_t count, done
     const double* leaves  # NULL for the highest so far.
@@ -147,31 +147,31 @@ cdef class Intake:
 cdef class Appender:
     """Takes the values of rows, in the order of the fields. It checks all before it writes any."""
 
-    cdef Ring ring
+    cdef Slots slots
     cdef list intakes
     cdef Py_ssize_t fields
     cdef size_t row_bytes
     # So many slots are claimed at once, and are out of use for as long as this process is stopped.
     cdef uint64_t max_claim
 
-    def __init__(self, Ring ring):
-        schema = ring.description.schema
-        self.ring, self.intakes = ring, [Intake(field) for field in schema.fields]
+    def __init__(self, Slots slots):
+        schema = slots.description.schema
+        self.slots, self.intakes = slots, [Intake(field) for field in schema.fields]
         self.fields, self.row_bytes = len(schema.fields), schema.row_bytes
-        self.max_claim = min(max(<int64_t>ring.capacity // 16, 1), 1024)
+        self.max_claim = min(max(<int64_t>slots.capacity // 16, 1), 1024)
 
     def one(self, list values, leaf, timeout, int64_t previous=-1, uint8_t kind=stamps.LAST):
         """Write one row, and return its key. Of a FINAL one, fields that are None are left out."""
         cdef int64_t key, rows = ONE_ROW
         cdef double given = 0 if leaf is None else leaf
-        cdef Job job = Job(NULL, 1, 0, NULL, &previous, &kind, &key)
+        cdef Append append = Append(NULL, 1, 0, NULL, &previous, &kind, &key)
         if leaf is not None:
-            job.leaves = &given
+            append.leaves = &given
         try:
-            self.gather_inputs(&job, values, &rows, kind == stamps.FINAL)
-            self.run(&job, kind != stamps.FINAL, timeout)
+            self.gather_inputs(&append, values, &rows, kind == stamps.FINAL)
+            self.run(&append, kind != stamps.FINAL, timeout)
         finally:
-            PyMem_Free(job.inputs)
+            PyMem_Free(append.inputs)
         return key
 
     def runs(self, list values, leaves_for, timeout, ends):
@@ -184,160 +184,165 @@ cdef class Appender:
     def many(self, list values, leaves_for, timeout, previous=None, kinds=None):
         """Write stacked rows, and return their keys. `leaves_for` takes their number."""
         cdef int64_t rows = ANY_COUNT if kinds is None else len(kinds)
-        cdef Job job = Job(NULL, 0, 0, NULL, NULL, NULL, NULL)
+        cdef Append append = Append(NULL, 0, 0, NULL, NULL, NULL, NULL)
         try:
-            self.gather_inputs(&job, values, &rows, False)
+            self.gather_inputs(&append, values, &rows, False)
             if rows == ANY_COUNT:
                 raise ValueError("The batch has none of the fields, and so no number of rows.")
             keys, leaves = np.empty(rows, np.int64), leaves_for and leaves_for(rows)
-            job.count, job.keys = rows, <int64_t*>_address(keys)
-            job.leaves, job.kinds = <double*>_address(leaves), <uint8_t*>_address(kinds)
-            job.previous = <int64_t*>_address(previous)
-            self.run(&job, rows, timeout)
+            append.count, append.keys = rows, <int64_t*>_address(keys)
+            append.leaves, append.kinds = <double*>_address(leaves), <uint8_t*>_address(kinds)
+            append.previous = <int64_t*>_address(previous)
+            self.run(&append, rows, timeout)
         finally:
-            PyMem_Free(job.inputs)
+            PyMem_Free(append.inputs)
         return keys
 
-    cdef int gather_inputs(self, Job* job, list values, int64_t* rows, bint is_partial) except -1:
+    cdef int gather_inputs(
+        self, Append* append, list values, int64_t* rows, bint is_partial
+    ) except -1:
         cdef Py_ssize_t index
-        job.inputs = <Input*>PyMem_Malloc(self.fields * sizeof(Input))
-        if job.inputs == NULL:
+        append.inputs = <Input*>PyMem_Malloc(self.fields * sizeof(Input))
+        if append.inputs == NULL:
             raise MemoryError
         for index in range(self.fields):
             if is_partial and values[index] is None:
-                job.inputs[index].data = NULL
+                append.inputs[index].data = NULL
             else:
-                (<Intake>self.intakes[index]).take(values, index, job.inputs + index, rows)
+                (<Intake>self.intakes[index]).take(values, index, append.inputs + index, rows)
         return 0
 
-    cdef int run(self, Job* job, uint64_t rows, timeout) except -1:
-        cdef Ring ring = self.ring
+    cdef int run(self, Append* append, uint64_t rows, timeout) except -1:
+        cdef Slots slots = self.slots
         cdef uint64_t first, before, i, in_vain = 0
-        ring.admit(rows, timeout)
-        if job.leaves != NULL:
-            for i in range(job.count):
-                ring.raise_highest(job.leaves[i])
-        elif ring.has_priorities and rows:
-            replace64(&ring.counters.highest, 0, tree.as_bits(1))
+        slots.admit(rows, timeout)
+        if append.leaves != NULL:
+            for i in range(append.count):
+                slots.raise_highest(append.leaves[i])
+        elif slots.has_priorities and rows:
+            replace64(&slots.counters.highest, 0, tree.as_bits(1))
         try:
-            while job.done < job.count:
-                before = job.done
-                first = add64(&ring.counters.next_key, job.count - job.done)
-                ring.reserve(first + job.count - job.done)
-                if job.count * self.row_bytes < COPY_WITH_GIL:
-                    self.fill(job, first, first + job.count - job.done)
+            while append.done < append.count:
+                before = append.done
+                first = add64(&slots.counters.next_key, append.count - append.done)
+                slots.reserve(first + append.count - append.done)
+                if append.count * self.row_bytes < COPY_WITH_GIL:
+                    self.fill(append, first, first + append.count - append.done)
                 else:
                     with nogil:
-                        self.fill(job, first, first + job.count - job.done)
-                in_vain = in_vain + job.count - job.done if job.done == before else 0
-                if in_vain >= ring.capacity:
+                        self.fill(append, first, first + append.count - append.done)
+                in_vain = in_vain + append.count - append.done if append.done == before else 0
+                if in_vain >= slots.capacity:
                     self.wait_for_slot(timeout)
                     in_vain = 0
         finally:
             if rows:
-                add64(&ring.counters.inserted, job.done)
-                if job.done < rows:
-                    add64(&ring.counters.admitted, job.done - rows)
-            ring.wake()
+                add64(&slots.counters.inserted, append.done)
+                if append.done < rows:
+                    add64(&slots.counters.admitted, append.done - rows)
+            slots.wake()
         return 0
 
     cdef wait_for_slot(self, timeout):
-        """Every slot is being written, which takes a tiny ring or sixteen other writers."""
-        cdef Ring ring = self.ring
+        """Every slot is being written, which takes a tiny buffer or sixteen other writers."""
+        cdef Slots slots = self.slots
         cdef double deadline = deadlines.after(timeout) + 1, pause = 20e-6
         cdef uint64_t slot, stamp
         while now() < deadline:
-            ring.check_open()
-            for slot in range(ring.capacity):
-                stamp = load64(ring.stamps + slot)
-                if kind_of(stamp) != stamps.WRITING or not ring.is_alive(writer_of(stamp)):
+            slots.check_open()
+            for slot in range(slots.capacity):
+                stamp = load64(slots.stamps + slot)
+                if kind_of(stamp) != stamps.WRITING or not slots.is_alive(writer_of(stamp)):
                     return
             time.sleep(pause := min(2 * pause, 0.01))
         raise TimeoutError(f"After {timeout:g} s, suspended writers still have every slot.")
 
-    cdef void fill(self, Job* job, uint64_t key, uint64_t end) noexcept nogil:
+    cdef void fill(self, Append* append, uint64_t key, uint64_t end) noexcept nogil:
         """Write as many rows as can be under these keys."""
-        cdef uint64_t capacity = self.ring.capacity, slot, limit, claimed
+        cdef uint64_t capacity = self.slots.capacity, slot, limit, claimed
         cdef uint64_t known[2]  # The last writer that was found to be dead, and alive.
         known[0] = known[1] = <uint64_t>-1
         while end - key > capacity:  # Later rows of this call would overwrite these.
-            job.keys[job.done] = key
-            job.done, key = job.done + 1, key + 1
+            append.keys[append.done] = key
+            append.done, key = append.done + 1, key + 1
         while key < end:
             slot, claimed = key % capacity, 0
             limit = min(end - key, capacity - slot, self.max_claim)
             while claimed < limit and self.claim(slot + claimed, key + claimed, known):
                 claimed += 1
             if claimed:
-                self.write(job, slot, key, claimed)
+                self.write(append, slot, key, claimed)
             key += claimed + (claimed < limit)
 
     cdef bint claim(self, uint64_t slot, uint64_t key, uint64_t* known) noexcept nogil:
-        cdef uint64_t stamp = load64(self.ring.stamps + slot), other = writer_of(stamp)
-        if key < load64(&self.ring.counters.horizon):
+        cdef uint64_t stamp = load64(self.slots.stamps + slot), other = writer_of(stamp)
+        if key < load64(&self.slots.counters.horizon):
             return False
         if kind_of(stamp) == stamps.WRITING:
             if other != known[0] and other != known[1]:
-                known[self.ring.is_alive(other)] = other
+                known[self.slots.is_alive(other)] = other
             if other != known[0]:
                 return False
-        elif other > key:  # This process was so slow that the ring has come round again.
+        elif other > key:  # This process was so slow that the keys have come round again.
             return False
-        return replace64(self.ring.stamps + slot, stamp, stamp_of(self.ring.writer, stamps.WRITING))
+        cdef uint64_t own = stamp_of(self.slots.writer, stamps.WRITING)
+        return replace64(self.slots.stamps + slot, stamp, own)
 
-    cdef void write(self, Job* job, uint64_t slot, uint64_t key, uint64_t count) noexcept nogil:
+    cdef void write(
+        self, Append* append, uint64_t slot, uint64_t key, uint64_t count
+    ) noexcept nogil:
         """Fill slots that this process has claimed, and give them up."""
-        cdef uint64_t first = job.done, i, lap = self.ring.leaf_bits(key, 0)
-        cdef double leaf = tree.as_double(load64(&self.ring.counters.highest))
-        cdef Links* links = self.ring.links + slot
+        cdef uint64_t first = append.done, i, lap = self.slots.leaf_bits(key, 0)
+        cdef double leaf = tree.as_double(load64(&self.slots.counters.highest))
+        cdef Links* links = self.slots.links + slot
         cdef Py_ssize_t index
         cdef int64_t previous
         cdef int kind
-        cdef uint64_t claim = stamp_of(self.ring.writer, stamps.WRITING)
-        if key < load64(&self.ring.counters.horizon):
+        cdef uint64_t claim = stamp_of(self.slots.writer, stamps.WRITING)
+        if key < load64(&self.slots.counters.horizon):
             self.give_up(slot, count)
             return
         write_fence()
-        if self.ring.has_priorities:  # No sampler should be led here while the copy lasts.
+        if self.slots.has_priorities:  # No sampler should be led here while the copy lasts.
             for i in range(count):
-                store64(self.ring.leaves + slot + i, lap)
+                store64(self.slots.leaves + slot + i, lap)
         for index in range(self.fields):
-            _copy(self.ring.columns[index], slot, job.inputs[index], first, count)
+            _copy(self.slots.columns[index], slot, append.inputs[index], first, count)
         for i in range(count):
-            job.keys[first + i] = key + i
-            if job.kinds != NULL:
-                previous, kind = job.previous[first + i], job.kinds[first + i]
-                previous = job.keys[first + i - 1] if previous == ROW_BEFORE else previous
+            append.keys[first + i] = key + i
+            if append.kinds != NULL:
+                previous, kind = append.previous[first + i], append.kinds[first + i]
+                previous = append.keys[first + i - 1] if previous == ROW_BEFORE else previous
             else:
-                previous = job.keys[first + i - 1] if first + i else -1
-                kind = stamps.LAST if first + i + 1 == job.count else stamps.STEP
+                previous = append.keys[first + i - 1] if first + i else -1
+                kind = stamps.LAST if first + i + 1 == append.count else stamps.STEP
             links[i] = Links(previous, ~(key + i))
-            if job.kinds == NULL and i + 1 < count:
+            if append.kinds == NULL and i + 1 < count:
                 links[i].next = key + i + 1
-            if self.ring.has_priorities and kind != stamps.FINAL:
-                leaf = leaf if job.leaves == NULL else job.leaves[first + i]
-                store64(self.ring.leaves + slot + i, tree.as_bits(leaf) & tree.mask_of(0) | lap)
-            if not replace64(self.ring.stamps + slot + i, claim, stamp_of(key + i, kind)):
-                if job.kinds == NULL and i:
+            if self.slots.has_priorities and kind != stamps.FINAL:
+                leaf = leaf if append.leaves == NULL else append.leaves[first + i]
+                store64(self.slots.leaves + slot + i, tree.as_bits(leaf) & tree.mask_of(0) | lap)
+            if not replace64(self.slots.stamps + slot + i, claim, stamp_of(key + i, kind)):
+                if append.kinds == NULL and i:
                     store64(&links[i - 1].next, ~(key + i - 1))
                 self.give_up(slot + i, count - i)
                 count = i
                 break
-            if previous >= 0 and (job.kinds != NULL or i == 0):  # This fails if that row is gone.
-                links_before = self.ring.links + <uint64_t>previous % self.ring.capacity
+            if previous >= 0 and (append.kinds != NULL or i == 0):  # That row may be gone.
+                links_before = self.slots.links + <uint64_t>previous % self.slots.capacity
                 replace64(&links_before.next, ~<uint64_t>previous, key + i)
-        job.done += count
+        append.done += count
         if count:
-            self.ring.refresh_trees(slot, slot + count - 1)
+            self.slots.refresh_trees(slot, slot + count - 1)
 
     cdef void give_up(self, uint64_t slot, uint64_t count) noexcept nogil:
         """Empty slots that this process has claimed under keys that have been sealed."""
         cdef uint64_t each
         for each in range(slot, slot + count):
-            if self.ring.has_priorities:
-                store64(self.ring.leaves + each, 0)
-            store64(self.ring.stamps + each, stamps.EMPTY)
-        self.ring.refresh_trees(slot, slot + count - 1)
+            if self.slots.has_priorities:
+                store64(self.slots.leaves + each, 0)
+            store64(self.slots.stamps + each, stamps.EMPTY)
+        self.slots.refresh_trees(slot, slot + count - 1)
 
 
 cdef inline void _copy(

@@ -1,4 +1,4 @@
-"""`ReplayBuffer`: a ring of rows that any number of processes add to and sample from."""
+"""`ReplayBuffer`: rows that any number of processes add to and sample from."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from memmap_rpc.replay.derived import NStep, Stack
 from memmap_rpc.replay.example import schema_like
 from memmap_rpc.replay.holder import never_traced
 from memmap_rpc.replay.layout import Description
-from memmap_rpc.replay.ring import Ring
 from memmap_rpc.replay.sampling import Sample
+from memmap_rpc.replay.slots import Slots
 from memmap_rpc.replay.table import Table
 from memmap_rpc.replay.writer import VectorWriter, Writer
 
@@ -40,7 +40,7 @@ class Stats:
 
 
 class ReplayBuffer:
-    """A ring of rows in shared memory. Every holder reads and writes it directly.
+    """A circular buffer of rows in shared memory. Every holder reads and writes it directly.
 
     Send it as an argument of an RPC, of `spawn` or of multiprocessing. Any thread may call any
     method, and a holder that is killed or suspended blocks nobody and corrupts nothing.
@@ -88,8 +88,8 @@ class ReplayBuffer:
             slack=slack,
         )
         with contextlib.ExitStack() as making:
-            ring = opening.new_ring(description, path, making)
-        self._hold_new(ring, name, path)
+            slots = opening.new_slots(description, path, making)
+        self._hold_new(slots, name, path)
 
     @classmethod
     def attach(
@@ -100,8 +100,8 @@ class ReplayBuffer:
             return _arrive(net.find(cls._KIND, name, checks.seconds(timeout)), name)
         if path is None or name is not None:
             raise TypeError("attach() takes either a name or a path.")
-        ring = opening.ring_in_file(path, checks.seconds(timeout))
-        return cls.__new__(cls)._hold(ring, None, is_new=False)
+        slots = opening.slots_in_file(path, checks.seconds(timeout))
+        return cls.__new__(cls)._hold(slots, None, is_new=False)
 
     @classmethod
     def load(
@@ -110,8 +110,10 @@ class ReplayBuffer:
         """A new buffer with the contents of a checkpoint: in memory, or in the new file `into`."""
         net.checked_name(name)
         with contextlib.ExitStack() as making:
-            ring, extra = checkpoint.load(path, lambda found: opening.new_ring(found, into, making))
-        buffer = cls.__new__(cls)._hold_new(ring, name, into)
+            slots, extra = checkpoint.load(
+                path, lambda found: opening.new_slots(found, into, making)
+            )
+        buffer = cls.__new__(cls)._hold_new(slots, name, into)
         buffer.extra = extra
         return buffer
 
@@ -135,7 +137,7 @@ class ReplayBuffer:
             autoreset: "NextStep", "SameStep" or "Disabled". By default it is the env's own mode.
                 With only a number, it must be given.
         """
-        self._table.ring.check_open()
+        self._table.slots.check_open()
         if envs is not None:
             return VectorWriter(self._table, envs, autoreset)
         if autoreset is not None:
@@ -202,20 +204,20 @@ class ReplayBuffer:
 
         `extra` may hold tensors, numbers and strings, in dicts, lists and tuples.
         """
-        checkpoint.save(self._table.ring, path, extra)
+        checkpoint.save(self._table.slots, path, extra)
 
     @never_traced
     def stats(self) -> Stats:
-        ring = self._table.ring
-        totals = ring.totals()
+        slots = self._table.slots
+        totals = slots.totals()
         return Stats(
-            len(ring), ring.capacity, totals["inserted"], totals["sampled"], ring.is_stopped
+            len(slots), slots.capacity, totals["inserted"], totals["sampled"], slots.is_stopped
         )
 
     @never_traced
     def stop(self) -> None:
         """Make every holder's `add`, `extend` and `sample` raise Stopped, even those that wait."""
-        self._table.ring.stop()
+        self._table.slots.stop()
 
     def close(self) -> None:
         """Let go of the buffer. Its memory is freed when its last holder does."""
@@ -235,27 +237,29 @@ class ReplayBuffer:
         return SharedTensorDictReplayBuffer(self, batch_size, transform, priority_key)
 
     def __len__(self) -> int:
-        return len(self._table.ring)
+        return len(self._table.slots)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (holder.portable(self, self._table.ring.region), self._name)
+        return _arrive, (holder.portable(self, self._table.slots.region), self._name)
 
-    def _hold(self, ring: Ring, name: str | None, *, is_new: bool) -> ReplayBuffer:
-        self._withdraw_name = holder.announce(self, name, ring.region, is_new=is_new)
-        self._table, self._name = Table(ring), name
+    def _hold(self, slots: Slots, name: str | None, *, is_new: bool) -> ReplayBuffer:
+        self._withdraw_name = holder.announce(self, name, slots.region, is_new=is_new)
+        self._table, self._name = Table(slots), name
         return self
 
-    def _hold_new(self, ring: Ring, name: str | None, path: files.FilePath | None) -> ReplayBuffer:
+    def _hold_new(
+        self, slots: Slots, name: str | None, path: files.FilePath | None
+    ) -> ReplayBuffer:
         if path is None:
-            return self._hold(ring, name, is_new=True)
-        ring.region.segment.name = os.path.abspath(path)  # It had none when it was mapped.
+            return self._hold(slots, name, is_new=True)
+        slots.region.segment.name = os.path.abspath(path)  # It had none when it was mapped.
         try:
-            return self._hold(ring, name, is_new=True)
+            return self._hold(slots, name, is_new=True)
         except FileExistsError:
             os.unlink(path)
             raise
 
 
 def _arrive(region: Region, name: str | None) -> ReplayBuffer:
-    ring = opening.ring_that_arrived(region)
-    return ReplayBuffer.__new__(ReplayBuffer)._hold(ring, name, is_new=False)
+    slots = opening.slots_that_arrived(region)
+    return ReplayBuffer.__new__(ReplayBuffer)._hold(slots, name, is_new=False)

@@ -27,7 +27,7 @@ from memmap_rpc.replay import files, layout, version1
 from memmap_rpc.replay.appending import STEP
 from memmap_rpc.replay.fields import Array
 from memmap_rpc.replay.layout import Description
-from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.slots import Slots
 
 MAGIC = b"mmrpc-ck"
 VERSION = 2
@@ -39,15 +39,15 @@ _FREE_PASSES = 4
 _PAUSES = (0.001, 0.003, 0.01, 0.03, 0.05, 0.05, 0.05, 0.05)  # For writes that are under way.
 
 
-def save(ring: Ring, path: files.FilePath, extra: Any) -> None:
+def save(slots: Slots, path: files.FilePath, extra: Any) -> None:
     packed_extra = _pack_extra(extra)
     _refuse_to_replace_a_buffer(path)
     with files.new_file(path, replace=True) as fd:
         files.write_at(fd, _HEADER.pack(MAGIC, VERSION), 0)
-        rows = _SavedRows(ring, fd)
+        rows = _SavedRows(slots, fd)
         summary = rows.catch_up() | {"slots": len(rows.stamps), "extra": len(packed_extra)}
-        text = json.dumps(summary | {"description": ring.description.to_json()}).encode()
-        end = _HEADER.size + len(rows.stamps) * ring.description.schema.row_bytes
+        text = json.dumps(summary | {"description": slots.description.to_json()}).encode()
+        end = _HEADER.size + len(rows.stamps) * slots.description.schema.row_bytes
         parts: list[bytes | memoryview] = [_bytes_of(array) for array in rows.bookkeeping()]
         for part in [*parts, packed_extra, text, struct.pack("<Q", len(text))]:
             files.write_at(fd, part, end)
@@ -58,28 +58,28 @@ def save(ring: Ring, path: files.FilePath, extra: Any) -> None:
 class _SavedRows:
     """What the file has for each slot. Its stamp is 0 unless that is a whole row."""
 
-    def __init__(self, ring: Ring, fd: int) -> None:
-        self._ring, self._fd, self._live = ring, fd, ring.layout.views(ring.region)
-        self._row_bytes = ring.description.schema.row_bytes
+    def __init__(self, slots: Slots, fd: int) -> None:
+        self._slots, self._fd, self._live = slots, fd, slots.layout.views(slots.region)
+        self._row_bytes = slots.description.schema.row_bytes
         self.stamps: Array = np.zeros(0, np.uint64)
         self._previous: Array = np.zeros(0, np.int64)
         self._leaves: Array = np.zeros(0)
 
     def catch_up(self) -> dict[str, Any]:
-        """Save rows until the file is level with the ring, and return the ring's totals."""
+        """Save rows until the file is level with the buffer, and return the buffer's totals."""
         for _ in range(_FREE_PASSES):
             if self._save_changes() * self._row_bytes < _CHUNK_BYTES:
                 break
         try:
             for seconds in _PAUSES:
-                self._ring.ask_for_pause(True)
+                self._slots.ask_for_pause(True)
                 self._save_changes()
                 totals = self._grow()
                 if self.stamps.all():
                     break
                 time.sleep(seconds)
         finally:
-            self._ring.ask_for_pause(False)
+            self._slots.ask_for_pause(False)
         return totals
 
     def bookkeeping(self) -> list[Array]:
@@ -91,8 +91,8 @@ class _SavedRows:
         return [self.stamps, self._previous, np.where(is_live, latest, self._leaves)]
 
     def _grow(self) -> dict[str, Any]:
-        totals = self._ring.totals()
-        if more := min(totals["next"], self._ring.capacity) - len(self.stamps):
+        totals = self._slots.totals()
+        if more := min(totals["next"], self._slots.capacity) - len(self.stamps):
             self.stamps, self._previous, self._leaves = (
                 np.pad(array, (0, more)) for array in (self.stamps, self._previous, self._leaves)
             )
@@ -109,17 +109,17 @@ class _SavedRows:
                 self._save(chunk)
         return int(has_changed.sum())
 
-    def _save(self, slots: slice) -> None:
+    def _save(self, chunk: slice) -> None:
         live = self._live
-        stamps = live.stamps[slots].copy()
+        stamps = live.stamps[chunk].copy()
         fence()
-        rows = np.concatenate([column[slots] for column in live.columns], axis=1)
-        self._previous[slots] = live.previous[slots]
+        rows = np.concatenate([column[chunk] for column in live.columns], axis=1)
+        self._previous[chunk] = live.previous[chunk]
         if live.leaves is not None:
-            self._leaves[slots] = live.leaves[slots]
+            self._leaves[chunk] = live.leaves[chunk]
         fence()
-        self.stamps[slots] = stamps * ((stamps == live.stamps[slots]) & _is_written(stamps))
-        files.write_at(self._fd, _bytes_of(rows), _HEADER.size + slots.start * self._row_bytes)
+        self.stamps[chunk] = stamps * ((stamps == live.stamps[chunk]) & _is_written(stamps))
+        files.write_at(self._fd, _bytes_of(rows), _HEADER.size + chunk.start * self._row_bytes)
 
 
 def _is_written(stamps: Array) -> Array:
@@ -127,16 +127,16 @@ def _is_written(stamps: Array) -> Array:
     return is_written
 
 
-def load(path: files.FilePath, new_ring: Callable[[Description], Ring]) -> tuple[Ring, Any]:
+def load(path: files.FilePath, new_slots: Callable[[Description], Slots]) -> tuple[Slots, Any]:
     source = os.fspath(path)
     with open(path, "rb") as file:
         version, summary = _read_summary(file, source)
         try:
-            ring = new_ring(Description.from_json(summary["description"]))
+            slots = new_slots(Description.from_json(summary["description"]))
             file.seek(_HEADER.size)
-            _read_rows(ring, file, summary["slots"])
-            ring.restore(source, *_read_bookkeeping(ring, file, version, summary))
-            return ring, _unpack_extra(file.read(summary["extra"]))
+            _read_rows(slots, file, summary["slots"])
+            slots.restore(source, *_read_bookkeeping(slots, file, version, summary))
+            return slots, _unpack_extra(file.read(summary["extra"]))
         except FormatError:
             raise
         except (
@@ -162,10 +162,13 @@ def _read_summary(file: io.BufferedReader, source: str) -> tuple[int, Any]:
     return version, json.loads(file.read(length))
 
 
-def _read_rows(ring: Ring, file: io.BufferedReader, slots: int) -> None:
-    row_bytes, columns = ring.description.schema.row_bytes, ring.layout.views(ring.region).columns
-    ring.reserve(slots)
-    for chunk in _chunks(0, slots, row_bytes):
+def _read_rows(slots: Slots, file: io.BufferedReader, total: int) -> None:
+    row_bytes, columns = (
+        slots.description.schema.row_bytes,
+        slots.layout.views(slots.region).columns,
+    )
+    slots.reserve(total)
+    for chunk in _chunks(0, total, row_bytes):
         count, at = chunk.stop - chunk.start, 0
         rows = np.frombuffer(file.read(count * row_bytes), np.uint8).reshape(count, row_bytes)
         for column in columns:
@@ -173,7 +176,7 @@ def _read_rows(ring: Ring, file: io.BufferedReader, slots: int) -> None:
 
 
 def _read_bookkeeping(
-    ring: Ring, file: io.BufferedReader, version: int, summary: dict[str, Any]
+    slots: Slots, file: io.BufferedReader, version: int, summary: dict[str, Any]
 ) -> tuple[Array, Array, Array | None, dict[str, Any]]:
     def read(dtype: Any) -> Array:
         count = summary["slots"]
@@ -181,11 +184,11 @@ def _read_bookkeeping(
 
     if version == 1:
         live = summary["oldest"], summary["next"]
-        stamps, previous = version1.stamps_and_links(read(np.uint32), *live, ring.capacity)
+        stamps, previous = version1.stamps_and_links(read(np.uint32), *live, slots.capacity)
         summary["inserted"] = summary["next"]
     else:
         stamps, previous = read(np.uint64), read(np.int64)
-    return stamps, previous, None if ring.description.alpha is None else read(np.float64), summary
+    return stamps, previous, None if slots.description.alpha is None else read(np.float64), summary
 
 
 def _chunks(start: int, stop: int, row_bytes: int) -> Iterator[slice]:

@@ -1,9 +1,12 @@
 from memmap_rpc.replay.fields import Array
-from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.slots import Slots
 
 class Gatherer:
     def __init__(
-        self, ring: Ring, spans: list[tuple[int, int]], outputs: list[tuple[int | None, int | None]]
+        self,
+        slots: Slots,
+        spans: list[tuple[int, int]],
+        outputs: list[tuple[int | None, int | None]],
     ) -> None: ...
     def starts(self, length: int, pads: bool = False) -> Array: ...
 

@@ -1,5 +1,5 @@
 # cython: cdivision=True, boundscheck=False, wraparound=False
-"""Drawing rows from a ring, and copying them with all that derives from their neighbours.
+"""Drawing rows from a buffer, and copying them with all that derives from their neighbours.
 
 A draw is a guess. It is dropped if its row is not there, lacks a neighbour, or is overwritten in
 mid-copy. That keeps the odds of the other rows in proportion, and costs the same at any fill.
@@ -15,7 +15,7 @@ from libc.string cimport memcpy, memset
 
 from memmap_rpc._memory.waits cimport load64, prefetch, read_fence
 from memmap_rpc.replay cimport stamps, tree
-from memmap_rpc.replay.ring cimport Column, Ring
+from memmap_rpc.replay.slots cimport Column, Slots
 from memmap_rpc.replay.stamps cimport holds, is_row, key_of, kind_of
 
 cdef enum:
@@ -48,18 +48,18 @@ cdef struct Output:
 cdef class Gatherer:
     """Knows what a sample consists of. Each output is a field's values in a span of rows."""
 
-    cdef Ring ring
+    cdef Slots slots
     cdef Span* spans
     cdef Output* outputs
     cdef Py_ssize_t span_count, output_count, field_count
     cdef size_t sources, step_bytes
     cdef list forms  # The shape and dtype of each output, for one step.
 
-    def __init__(self, Ring ring, list spans, list outputs):
+    def __init__(self, Slots slots, list spans, list outputs):
         """A span is (count, ahead). An output is the index of a field and of a span, or None."""
         cdef Column column
-        fields = ring.description.schema.fields
-        self.ring, self.forms, self.sources = ring, [], 1
+        fields = slots.description.schema.fields
+        self.slots, self.forms, self.sources = slots, [], 1
         self.span_count, self.output_count, self.field_count = len(spans), len(outputs), len(fields)
         self.spans = <Span*>_zeros(len(spans) * sizeof(Span))
         self.outputs = <Output*>_zeros(len(outputs) * sizeof(Output))
@@ -72,7 +72,7 @@ cdef class Gatherer:
                 self.outputs[index] = Output(NULL, 8, first, count)
                 self.forms.append(((), int64))
                 continue
-            column = ring.columns[field]
+            column = slots.columns[field]
             self.outputs[index] = Output(column.data, column.nbytes, first, count)
             self.step_bytes += count * column.nbytes
             lead = () if span is None else (count,)
@@ -83,15 +83,15 @@ cdef class Gatherer:
         free(self.outputs)
 
     def starts(self, uint64_t length, bint pads=False):
-        """The first key of every window of this length, by a scan of the whole ring."""
-        cdef uint64_t filled = self.ring.filled(), slot, found = 0
+        """The first key of every window of this length, by a scan of the whole buffer."""
+        cdef uint64_t filled = self.slots.filled(), slot, found = 0
         keys = empty(filled + 1, int64)
         cdef int64_t[::1] room = keys
         cdef Source* sources = <Source*>_zeros(self.sources * sizeof(Source))
         cdef Source row, before
         with nogil:
             for slot in range(filled):
-                row = before = Source(slot, load64(self.ring.stamps + slot))
+                row = before = Source(slot, load64(self.slots.stamps + slot))
                 if not is_row(row.stamp):
                     continue
                 if length == 1:
@@ -124,19 +124,19 @@ cdef class Gatherer:
     cdef bint go_to(self, Source* row, uint64_t key) noexcept nogil:
         """Follow a link that was read from `row`, which is true only if `row` is still there."""
         read_fence()
-        if load64(self.ring.stamps + row.slot) != row.stamp:
+        if load64(self.slots.stamps + row.slot) != row.stamp:
             return False
-        row.slot = key % self.ring.capacity
-        row.stamp = load64(self.ring.stamps + row.slot)
+        row.slot = key % self.slots.capacity
+        row.stamp = load64(self.slots.stamps + row.slot)
         return holds(row.stamp, key)
 
     cdef bint go_on(self, Source* row) noexcept nogil:
-        cdef int64_t key = load64(&self.ring.links[row.slot].next)
+        cdef int64_t key = load64(&self.slots.links[row.slot].next)
         return key > <int64_t>key_of(row.stamp) and self.go_to(row, key)
 
     cdef bint go_back(self, Source* row) noexcept nogil:
         """The first step of an episode stays where it is."""
-        cdef int64_t key = self.ring.links[row.slot].previous
+        cdef int64_t key = self.slots.links[row.slot].previous
         return key < 0 or (key < <int64_t>key_of(row.stamp) and self.go_to(row, key))
 
     cdef bint resolve(self, Source step, Source* sources) noexcept nogil:
@@ -157,7 +157,7 @@ cdef class Gatherer:
                         return False
                     sources[span.first + i] = row
                 continue
-            for i in range(span.ahead):
+            for _ in range(span.ahead):
                 if kind_of(row.stamp) != stamps.FINAL and not self.go_on(&row):
                     return False
             sources[span.first + span.count - 1] = row
@@ -193,7 +193,7 @@ cdef class Gatherer:
                 target += output.nbytes
         read_fence()
         for i in range(<int64_t>self.sources):
-            if sources[i].stamp and load64(self.ring.stamps + sources[i].slot) != sources[i].stamp:
+            if sources[i].stamp and load64(self.slots.stamps + sources[i].slot) != sources[i].stamp:
                 return False
         return True
 
@@ -209,11 +209,11 @@ cdef class Gatherer:
         cdef Py_ssize_t index
         cdef size_t line, start
         cdef Column column
-        if slot >= self.ring.capacity:
+        if slot >= self.slots.capacity:
             return
-        prefetch(self.ring.stamps + slot)
+        prefetch(self.slots.stamps + slot)
         for index in range(self.field_count):
-            column = self.ring.columns[index]
+            column = self.slots.columns[index]
             start = <size_t>column.data + slot * column.nbytes
             line = start & ~<size_t>63
             while line < start + min(column.nbytes, <size_t>PREFETCH_BYTES):
@@ -228,7 +228,7 @@ cdef class Batch:
     cdef readonly object keys, weights
     cdef readonly uint64_t filled
     cdef Gatherer gatherer
-    cdef Ring ring
+    cdef Slots slots
     cdef uint64_t count, length, random
     cdef double beta  # Negative if rows are drawn evenly.
     cdef bint pads  # A window may run past the end of its episode.
@@ -248,7 +248,7 @@ cdef class Batch:
         """`targets` may have arrays to fill in place of new ones."""
         cdef Py_ssize_t index
         cdef tuple batch = (<object>count, <object>length)[: 2 if length else 1]
-        self.gatherer, self.ring, self.arrays = gatherer, gatherer.ring, []
+        self.gatherer, self.slots, self.arrays = gatherer, gatherer.slots, []
         self.count, self.length, self.beta, self.pads = count, length or 1, beta, pads
         self.by_column = self.length == 1 and not (gatherer.span_count or is_distinct)
         self.by_column &= gatherer.step_bytes <= SMALL_ROW_BYTES
@@ -292,56 +292,58 @@ cdef class Batch:
         with nogil:
             for i in range(count):
                 if i + PREFETCH_ROWS < count:
-                    self.gatherer.prefetch_row(keys[i + PREFETCH_ROWS] % self.ring.capacity)
-                row.slot = <uint64_t>keys[i] % self.ring.capacity
-                row.stamp = load64(self.ring.stamps + row.slot)
+                    self.gatherer.prefetch_row(keys[i + PREFETCH_ROWS] % self.slots.capacity)
+                row.slot = <uint64_t>keys[i] % self.slots.capacity
+                row.stamp = load64(self.slots.stamps + row.slot)
                 if self.filled < self.count and holds(row.stamp, keys[i]):
                     self.add(row, &visits)
 
     cdef void keep_guessing(self) noexcept nogil:
-        cdef uint64_t slots[GUESSES_AT_ONCE]
+        cdef uint64_t indices[GUESSES_AT_ONCE]
+        cdef uint64_t stamp
         cdef double uniform[GUESSES_AT_ONCE]
-        cdef uint64_t filled = self.ring.filled(), i, count
+        cdef uint64_t filled = self.slots.filled(), i, count
         cdef int64_t earned = VISITS_PER_ROW * self.length, visits = 0
         cdef int64_t allowed = filled // 16 + 4 * earned
         while filled and self.filled < self.count and visits < allowed:
             count = min(self.count - self.filled, <uint64_t>GUESSES_AT_ONCE)
             for i in range(count):
                 uniform[i] = _uniform(&self.random)
-                slots[i] = <uint64_t>(uniform[i] * filled)
+                indices[i] = <uint64_t>(uniform[i] * filled)
             if self.beta >= 0:
-                tree.descend(&self.ring.sums, uniform, slots, count)
+                tree.descend(&self.slots.sums, uniform, indices, count)
             visits += count
             if self.by_column:
-                allowed += earned * self.add_by_column(slots, count)
+                allowed += earned * self.add_by_column(indices, count)
                 continue
             for i in range(min(count, <uint64_t>PREFETCH_ROWS)):
-                self.gatherer.prefetch_row(slots[i])
+                self.gatherer.prefetch_row(indices[i])
             for i in range(count):
                 if i + PREFETCH_ROWS < count:
-                    self.gatherer.prefetch_row(slots[i + PREFETCH_ROWS])
-                if slots[i] < self.ring.capacity:
-                    if self.add(Source(slots[i], load64(self.ring.stamps + slots[i])), &visits):
+                    self.gatherer.prefetch_row(indices[i + PREFETCH_ROWS])
+                if indices[i] < self.slots.capacity:
+                    stamp = load64(self.slots.stamps + indices[i])
+                    if self.add(Source(indices[i], stamp), &visits):
                         allowed += earned
 
-    cdef uint64_t add_by_column(self, uint64_t* slots, uint64_t count) noexcept nogil:
+    cdef uint64_t add_by_column(self, uint64_t* indices, uint64_t count) noexcept nogil:
         """Add many small rows, and return how many. In short loops, misses of the cache overlap."""
         cdef uint64_t seen[GUESSES_AT_ONCE]
-        cdef uint64_t* live = self.ring.stamps
-        cdef uint64_t i, found = 0, whole = 0, at = self.filled, capacity = self.ring.capacity
+        cdef uint64_t* live = self.slots.stamps
+        cdef uint64_t i, found = 0, whole = 0, at = self.filled, capacity = self.slots.capacity
         cdef Output output
         cdef Py_ssize_t index
         for i in range(count):
-            seen[i] = load64(live + slots[i]) if slots[i] < capacity else stamps.EMPTY
+            seen[i] = load64(live + indices[i]) if indices[i] < capacity else stamps.EMPTY
         for i in range(count):
-            if is_row(seen[i]) and self.weigh(slots[i], self.weight_data + at + found):
-                slots[found], seen[found] = slots[i], seen[i]
+            if is_row(seen[i]) and self.weigh(indices[i], self.weight_data + at + found):
+                indices[found], seen[found] = indices[i], seen[i]
                 found += 1
         for index in range(self.gatherer.output_count):
             output = self.gatherer.outputs[index]
-            _take(self.targets[index] + at * output.nbytes, output, slots, found)
+            _take(self.targets[index] + at * output.nbytes, output, indices, found)
         read_fence()
-        while whole < found and load64(live + slots[whole]) == seen[whole]:
+        while whole < found and load64(live + indices[whole]) == seen[whole]:
             self.key_data[at + whole] = key_of(seen[whole])
             whole += 1
         self.filled += whole
@@ -353,8 +355,8 @@ cdef class Batch:
         weight[0] = 1
         if self.beta < 0:
             return True
-        leaf = tree.as_double(load64(self.ring.leaves + slot) & tree.mask_of(0))
-        least = tree.as_double(tree.root(&self.ring.minima))
+        leaf = tree.as_double(load64(self.slots.leaves + slot) & tree.mask_of(0))
+        least = tree.as_double(tree.root(&self.slots.minima))
         if 0 < least < leaf:
             weight[0] = pow(least / leaf, self.beta)
         return leaf > 0
@@ -422,14 +424,16 @@ cdef inline void _copy(char* target, const char* source, size_t nbytes) noexcept
         memcpy(target, source, nbytes)
 
 
-cdef void _take(char* target, Output source, const uint64_t* slots, uint64_t count) noexcept nogil:
+cdef void _take(
+    char* target, Output source, const uint64_t* indices, uint64_t count
+) noexcept nogil:
     cdef size_t nbytes = source.nbytes
     cdef uint64_t i
     for i in range(count):
         if i + PREFETCH_ROWS < count:
-            prefetch(source.column + slots[i + PREFETCH_ROWS] * nbytes)
-            prefetch(source.column + (slots[i + PREFETCH_ROWS] + 1) * nbytes - 1)
-        _copy(target + i * nbytes, source.column + slots[i] * nbytes, nbytes)
+            prefetch(source.column + indices[i + PREFETCH_ROWS] * nbytes)
+            prefetch(source.column + (indices[i + PREFETCH_ROWS] + 1) * nbytes - 1)
+        _copy(target + i * nbytes, source.column + indices[i] * nbytes, nbytes)
 
 
 cdef void* _zeros(size_t nbytes) except NULL:

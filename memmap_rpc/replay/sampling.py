@@ -14,7 +14,7 @@ from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError
 from memmap_rpc.replay.fields import Array
 from memmap_rpc.replay.gathering import Batch, Gatherer
-from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.slots import Slots
 
 EVENLY = -1.0  # In place of beta.
 _SETTLE_SECONDS = 0.5  # For writes that are under way, before a deadlock is declared.
@@ -55,9 +55,9 @@ def seed_from(generator: Any) -> int:
 
 
 class Sampler:
-    def __init__(self, ring: Ring) -> None:
-        self._ring, self._plan = ring, ring.description.plan
-        self._gatherer = Gatherer(ring, self._plan.spans, self._plan.outputs)
+    def __init__(self, slots: Slots) -> None:
+        self._slots, self._plan = slots, slots.description.plan
+        self._gatherer = Gatherer(slots, self._plan.spans, self._plan.outputs)
         # Under the `since` that follows a pass: its keys that still lacked the steps after them.
         self._put_off: dict[int, Array] = {}
 
@@ -78,7 +78,7 @@ class Sampler:
         return self._gatherer.starts(1)
 
     def why_not_draw(self) -> str | None:
-        if reason := self._ring.why_not_sample():
+        if reason := self._slots.why_not_sample():
             return reason
         if Batch(self._gatherer, 1, 0, None, EVENLY, False).guess(0) or len(self.keys()):
             return None
@@ -86,40 +86,40 @@ class Sampler:
 
     def new_keys(self, since: int, timeout: float | None) -> Array:
         """Those of the next pass. A later one finds every other row from one past their highest."""
-        ring, found = self._ring, np.empty(0, np.int64)
+        slots, found = self._slots, np.empty(0, np.int64)
 
         def obstacle() -> str | None:
             nonlocal found
-            if reason := ring.why_not_sample():
+            if reason := slots.why_not_sample():
                 return reason
-            if ring.totals()["next"] > since and (found := self.keys()).max(initial=-1) >= since:
+            if slots.totals()["next"] > since and (found := self.keys()).max(initial=-1) >= since:
                 return None
             return f"no row with a key of {since} or more can be drawn"
 
-        ring.wait(obstacle, timeout)
+        slots.wait(obstacle, timeout)
         end = int(found.max()) + 1
-        start = max(since, end - ring.capacity)
-        ring.seal(start, end)
+        start = max(since, end - slots.capacity)
+        slots.seal(start, end)
         if np.count_nonzero(found >= start) < end - start:  # More may have appeared meanwhile.
             found = self.keys()
         is_due = (since <= found) & (found < end)
         if self._plan.spans:
             put_off = self._put_off.get(since, found[:0])
             is_due |= np.isin(found, put_off)
-            wanted = np.append(put_off[put_off >= end - ring.capacity], np.arange(start, end))
+            wanted = np.append(put_off[put_off >= end - slots.capacity], np.arange(start, end))
             self._put_off = {since: put_off, end: np.setdiff1d(wanted, found, assume_unique=True)}
         return found[is_due]
 
     def batches(self, keys: Array, size: int) -> Iterator[Sample]:
         """These rows in their order, but for any that have been overwritten."""
         while len(keys):
-            self._ring.check_open()
+            self._slots.check_open()
             batch = Batch(self._gatherer, min(size, len(keys)), 0, None, EVENLY, False)
             while len(keys) and (room := len(batch.keys) - batch.filled):
                 batch.take(keys[:room])
                 keys = keys[room:]
             if count := batch.filled:
-                self._ring.count_sampled(count, is_limited=False)
+                self._slots.count_sampled(count, is_limited=False)
                 yield self._first_of(batch, count)
 
     def rows(self, keys: Array) -> Sample:
@@ -138,29 +138,29 @@ class Sampler:
         return Sample(self._plan.schema.build(arrays, (count,)), key, weight)
 
     def _draw(self, request: Request, seed: int, timeout: float | None) -> Batch:
-        ring, batch = self._ring, None
+        slots, batch = self._slots, None
 
         def obstacle() -> str | None:
             nonlocal batch
-            while (reason := ring.why_not_sample()) is None:
+            while (reason := slots.why_not_sample()) is None:
                 batch = Batch(self._gatherer, *request)
                 if not batch.guess(seed) and (reason := self._scan(batch, request, seed, timeout)):
                     break
-                if ring.count_sampled(batch.keys.size):
+                if slots.count_sampled(batch.keys.size):
                     break
             return reason
 
-        ring.wait(obstacle, timeout)
+        slots.wait(obstacle, timeout)
         assert batch is not None
         return batch
 
     def _scan(self, batch: Batch, request: Request, seed: int, timeout: float | None) -> str | None:
         """Fill the rest of a batch from a list of all that can be drawn, or say what is missing."""
-        ring, chance = self._ring, np.random.default_rng(seed)
+        slots, chance = self._slots, np.random.default_rng(seed)
         deadline, is_overtaken = deadlines.after(timeout) + _OVERTAKEN_SECONDS, False
         try:
             while not deadlines.has_passed(deadline):
-                totals = ring.totals()
+                totals = slots.totals()
                 starts = self._gatherer.starts(request.length or 1, request.pads)
                 starts, odds = self._odds(starts, request.beta)
                 if len(starts) < (request.size if request.is_distinct else 1):
@@ -172,17 +172,17 @@ class Sampler:
                     batch.take(chance.choice(starts, rest, p=odds / odds.sum()))
                 if batch.filled == request.size:
                     return None
-                ring.check_open()
-                ring.ask_for_pause(is_overtaken := True)
+                slots.check_open()
+                slots.ask_for_pause(is_overtaken := True)
             return "the writers still overwrite rows faster than they can be copied"
         finally:
             if is_overtaken:
-                ring.ask_for_pause(False)
+                slots.ask_for_pause(False)
 
     def _odds(self, starts: Array, beta: float) -> tuple[Array, Array]:
         if beta == EVENLY:
             return starts, np.ones(len(starts))
-        leaves = self._ring.leaves_of(starts)  # NaN for a row that has gone.
+        leaves = self._slots.leaves_of(starts)  # NaN for a row that has gone.
         if len(starts) and not leaves.any():
             raise ValueError("Cannot sample: every row has priority 0, and eps is 0.")
         if np.isnan(leaves).all():  # The caller will find that it was overtaken.
@@ -190,16 +190,16 @@ class Sampler:
         return starts[leaves > 0], leaves[leaves > 0]
 
     def _shortage(self, request: Request, found: int, totals: dict[str, Any]) -> str:
-        ring, length = self._ring, request.length
+        slots, length = self._slots, request.length
         if request.is_distinct:
             reason = f"only {found} {'windows' if length else 'rows'} can be drawn"
         elif length:
             reason = f"no episode and no extend() call has a window of {length} rows to draw"
         else:
             reason = "no row has all the steps around it that its derived fields need"
-            reason = reason if len(ring) else "the replay buffer is empty"
-        if ring.why_not_write() and not deadlines.poll_until(
-            lambda: ring.totals() != totals, deadlines.after(_SETTLE_SECONDS)
+            reason = reason if len(slots) else "the replay buffer is empty"
+        if slots.why_not_write() and not deadlines.poll_until(
+            lambda: slots.totals() != totals, deadlines.after(_SETTLE_SECONDS)
         ):
             raise MemmapRpcError(
                 f"Cannot sample: {reason}, and samples_per_insert holds the writers back. "

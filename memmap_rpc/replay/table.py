@@ -1,4 +1,4 @@
-"""One holder's access to a ring, which a buffer shares with its writers and its TorchRL adapter."""
+"""One holder's access to the slots, for a buffer, its writers and its TorchRL adapter."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ import torch
 from memmap_rpc._util import checks
 from memmap_rpc.replay import priorities, sampling
 from memmap_rpc.replay.appending import Appender
-from memmap_rpc.replay.ring import BufferClosedError, Ring
 from memmap_rpc.replay.sampling import Sample
+from memmap_rpc.replay.slots import BufferClosedError, Slots
 
 
 class Table:
     """Once it is closed, it has let go of the memory, and every use of it raises."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring, self.description = ring, ring.description
-        self.appender, self.sampler = Appender(ring), sampling.Sampler(ring)
+    def __init__(self, slots: Slots) -> None:
+        self.slots, self.description = slots, slots.description
+        self.appender, self.sampler = Appender(slots), sampling.Sampler(slots)
 
     def close(self) -> None:
-        ring = vars(self).get("ring")
+        slots = vars(self).get("slots")
         vars(self).clear()
-        if ring is not None:
-            ring.close()
+        if slots is not None:
+            slots.close()
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name in ("ring", "description", "appender", "sampler"):
+            if name in ("slots", "description", "appender", "sampler"):
                 raise BufferClosedError("The replay buffer was closed.")
             raise AttributeError(name)
 
@@ -86,7 +86,7 @@ class Table:
         return self.sampler.sample(request, seed, out, checks.seconds(timeout))
 
     def update_priority(self, key: Any, priority: Any) -> int:
-        return self.ring.set_leaves(*priorities.keys_and_leaves(self.description, key, priority))
+        return self.slots.set_leaves(*priorities.keys_and_leaves(self.description, key, priority))
 
 
 def _needs_writer(method: str) -> TypeError:

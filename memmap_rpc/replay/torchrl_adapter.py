@@ -70,38 +70,38 @@ class _Rows(Storage):
 
     @property
     def _last_cursor_index(self) -> int:
-        return int((self._buffer._table.ring.totals()["next"] - 1) % self.max_size)
+        return int((self._buffer._table.slots.totals()["next"] - 1) % self.max_size)
 
     @never_traced
     def get(self, index: Any) -> Any:
         """A slice or a mask leaves out the slots that have no whole row."""
         table: Table = self._buffer._table
-        ring, end = table.ring, table.ring.totals()["next"]
-        filled = min(end, ring.capacity)
+        slots, end = table.slots, table.slots.totals()["next"]
+        filled = min(end, slots.capacity)
         end = end if self._takes_keys else filled
         if is_lenient := isinstance(index, slice) or np.asarray(index).dtype == bool:
-            slots = np.arange(filled)[index]
+            indices = np.arange(filled)[index]
         elif (((given := np.asarray(index)) < -filled) | (given >= end)).any():
             raise IndexError(f"There is no row at {index}.")
         else:
-            slots = np.where(given < 0, given + filled, given) % ring.capacity
-        stamps = ring.layout.views(ring.region).stamps
+            indices = np.where(given < 0, given + filled, given) % slots.capacity
+        stamps = slots.layout.views(slots.region).stamps
         deadline = deadlines.after(_BUSY_SECONDS)
         while True:
-            keys = (stamps.take(slots.reshape(-1).astype(np.int64)) >> np.uint64(3)).astype(
+            keys = (stamps.take(indices.reshape(-1).astype(np.int64)) >> np.uint64(3)).astype(
                 np.int64
             )
-            data, key, _ = table.sampler.rows(keys[keys % ring.capacity == slots.reshape(-1)])
-            if is_lenient or len(key) == slots.size:
+            data, key, _ = table.sampler.rows(keys[keys % slots.capacity == indices.reshape(-1)])
+            if is_lenient or len(key) == indices.size:
                 break
             if deadlines.has_passed(deadline):
                 raise IndexError(f"There is no whole row at {index}.")
             time.sleep(0.001)
         rows = _as_tensordict(data, key.shape)
         rows.set("index", expand_as_right(key, rows))
-        if slots.ndim > 1:
-            return rows.reshape(*slots.shape, *rows.shape[1:])
-        return rows if slots.ndim else rows[0]
+        if indices.ndim > 1:
+            return rows.reshape(*indices.shape, *rows.shape[1:])
+        return rows if indices.ndim else rows[0]
 
 
 class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
@@ -155,9 +155,9 @@ class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
         """As with TorchRL's own sampler, which replaces, one row is enough for any `min_items`."""
-        ring, obstacle = self._table.ring, self._table.sampler.why_not_draw
+        slots, obstacle = self._table.slots, self._table.sampler.why_not_draw
         try:
-            self._patiently(lambda seconds: ring.wait(obstacle, seconds), timeout, cancel_event)
+            self._patiently(lambda seconds: slots.wait(obstacle, seconds), timeout, cancel_event)
         except (TimeoutError, _Cancelled):
             return False
         return True
@@ -208,11 +208,11 @@ class SharedTensorDictReplayBuffer(TensorDictReplayBuffer):
     def mark_update(self, index: Any) -> None:
         """Give rows the highest priority so far."""
         if self._has_priorities:
-            keys, ring = (
+            keys, slots = (
                 np.array(torch.as_tensor(index).tolist(), np.int64).ravel(),
-                self._table.ring,
+                self._table.slots,
             )
-            ring.set_leaves(keys, np.full(len(keys), ring.totals()["highest"]))
+            slots.set_leaves(keys, np.full(len(keys), slots.totals()["highest"]))
 
     @never_traced
     def _extend_rows(self, rows: Any, priority: Any, ends: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-# Trees of fan-out 8 over the slots of a ring, which any number of processes update without a lock.
+# Trees of fan-out 8 over a buffer's slots, which any number of processes update without a lock.
 #
 # The leaves are the truth. Whoever changes one recomputes each node above it from that node's
 # children, and repeats that until the node needs no change. So a stale value, such as that of a
@@ -14,7 +14,7 @@ from memmap_rpc.replay.stamps cimport is_row
 
 cdef enum:
     MAX_DEPTH = 11  # For 2**32 slots.
-    # A priority's leaf is a float64 whose lowest bits are the lap of the ring in which its row was
+    # A priority's leaf is a float64 whose lowest bits are the lap in which its row was
     # written. So an update that comes late fails, and does not land on a newer row.
     LAP_BITS = 0xFFF
 

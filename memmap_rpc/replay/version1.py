@@ -19,7 +19,7 @@ from memmap_rpc.replay import files, layout
 from memmap_rpc.replay.appending import LAST, STEP
 from memmap_rpc.replay.fields import Array
 from memmap_rpc.replay.layout import ALIGNMENT, DESCRIPTION_AT, Description, Layout
-from memmap_rpc.replay.ring import Ring
+from memmap_rpc.replay.slots import Slots
 
 _COUNTERS = struct.Struct("<64x3qd16xq")  # Oldest, next, sampled, highest and dirty.
 _HOLDERS, _MIGRATING = 1, 2  # Bytes to lock. The holders of a format 1 buffer share the first.
@@ -80,8 +80,8 @@ def _migrate(fd: int, source: str) -> None:
         os.ftruncate(fd, old_size)
         os.ftruncate(fd, new.size)
         files.reserve_bookkeeping(fd, new)
-        ring = Ring(map_file(fd, 0, new.size, linger=False), new)
-        ring.restore(source, stamps, previous, leaves, totals)
+        slots = Slots(map_file(fd, 0, new.size, linger=False), new)
+        slots.restore(source, stamps, previous, leaves, totals)
         os.fsync(fd)
     except OSError as error:
         os.ftruncate(fd, old_size)

@@ -1,6 +1,6 @@
 """`Weights`: the latest version of a model's state, for any number of processes.
 
-    | the header of `slots.py` | description |...| slot 0 | slot 1 | slot 2 |
+    | the header of `versions.py` | description |...| slot 0 | slot 1 | slot 2 |
 
 A slot has each tensor, and then the length and the bytes of the extra state, if there is any.
 """
@@ -21,7 +21,7 @@ from memmap_rpc import _net as net
 from memmap_rpc._memory import Region
 from memmap_rpc._util import checks
 from memmap_rpc.errors import ClosedError
-from memmap_rpc.replay import holder, slots
+from memmap_rpc.replay import holder, versions
 from memmap_rpc.replay.holder import never_traced
 from memmap_rpc.replay.state import Spec, State
 
@@ -56,7 +56,7 @@ class Weights:
         *_, size = _offsets(specs, room, len(text))
         region = memory.pool.zeros(size)
         region.view()[:8].cast("q")[0] = len(text)
-        region.view()[slots.HEADER_BYTES :][: len(text)] = text
+        region.view()[versions.HEADER_BYTES :][: len(text)] = text
         self._store = _Store(region)
         self.publish(source)
         self._withdraw_name = holder.announce(self, name, region, is_new=True)
@@ -69,7 +69,7 @@ class Weights:
     @property
     def version(self) -> int:
         """The latest version that was published whole."""
-        return self._store.slots.version
+        return self._store.versions.version
 
     @never_traced
     def publish(self, source: Any) -> int:
@@ -85,7 +85,7 @@ class Weights:
         that `into` holds: the one copied, or else `newer_than`. With `cast`, floating-point tensors
         may have another dtype than the published ones.
         """
-        if timeout == 0 and self._store.slots.version <= newer_than:
+        if timeout == 0 and self._store.versions.version <= newer_than:
             return newer_than
         return self._pull(into, newer_than, checks.seconds(timeout), cast)
 
@@ -93,10 +93,10 @@ class Weights:
         """Let go of the weights. Their memory is freed when their last holder does."""
         if (store := vars(self).pop("_store", None)) is not None:
             self._withdraw_name()
-            store.slots.close()
+            store.versions.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (holder.portable(self, self._store.slots.region),)
+        return _arrive, (holder.portable(self, self._store.versions.region),)
 
     if not TYPE_CHECKING:
 
@@ -107,7 +107,7 @@ class Weights:
 
     @never_traced
     def _pull(self, into: Any, newer_than: int, timeout: float | None, cast: bool) -> int:
-        has_come = self._store.slots.wait(newer_than, timeout)
+        has_come = self._store.versions.wait(newer_than, timeout)
         store = self._store  # It may have been closed meanwhile.
         return store.pull(State(into, "into"), cast) if has_come else newer_than
 
@@ -116,8 +116,8 @@ class _Store:
     """One holder's tensors over the slots."""
 
     def __init__(self, region: Region) -> None:
-        self.slots, length = slots.Slots(region), region.view()[:8].cast("q")[0]
-        description = json.loads(bytes(region.view()[slots.HEADER_BYTES :][:length]))
+        self.versions, length = versions.Versions(region), region.view()[:8].cast("q")[0]
+        description = json.loads(bytes(region.view()[versions.HEADER_BYTES :][:length]))
         self.name: str | None = description["name"]
         self._specs = [
             Spec(keys, getattr(torch, dtype), tuple(shape))
@@ -129,7 +129,7 @@ class _Store:
         storage = memory.shared_storage(region)
         self._tensors: list[list[torch.Tensor]] = []
         self._extras: list[memoryview] = []
-        for _ in range(slots.COUNT):
+        for _ in range(versions.COUNT):
             with torch.inference_mode(False):
                 self._tensors.append([_tensor(storage, next(offsets), s) for s in self._specs])
             self._extras.append(region.view()[next(offsets) :][: 8 + self._room])
@@ -154,7 +154,7 @@ class _Store:
                     target.copy_(source)
             self._extras[slot][: 8 + len(extra)] = len(extra).to_bytes(8, "little") + extra
 
-        return self.slots.write(fill)
+        return self.versions.write(fill)
 
     def pull(self, state: State, cast: bool) -> int:
         state.rename(self._keys)
@@ -199,7 +199,7 @@ class _Store:
             extra = bytes(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
 
         with torch.inference_mode():  # Unlike no_grad, it can write to every kind of tensor.
-            return self.slots.read(copy_slot), extra
+            return self.versions.read(copy_slot), extra
 
 
 def _arrive(region: Region) -> Weights:
@@ -221,9 +221,9 @@ def _pack(state: State) -> bytes:
 
 def _offsets(specs: list[Spec], room: int, text_length: int) -> Iterator[int]:
     """Where each part of each slot starts, and last where the region ends."""
-    offset = slots.HEADER_BYTES + text_length
+    offset = versions.HEADER_BYTES + text_length
     sizes = [spec.dtype.itemsize * torch.Size(spec.shape).numel() for spec in specs]
-    for size in [*sizes, 8 + room] * slots.COUNT:
+    for size in [*sizes, 8 + room] * versions.COUNT:
         yield (offset := memory.libc.round_up(offset, _ALIGNMENT))
         offset += size
     yield offset

@@ -3,7 +3,6 @@
 from memmap_rpc._rpc.calls import (
     get_rpc_timeout,
     get_worker_info,
-    remote,
     rpc_async,
     rpc_sync,
     wait_for_worker,
@@ -12,7 +11,7 @@ from memmap_rpc._rpc.lifetime import init_rpc, is_available, shutdown
 from memmap_rpc._rpc.optimizer import DistributedOptimizer
 from memmap_rpc._rpc.options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from memmap_rpc._rpc.remote_module import RemoteModule
-from memmap_rpc._rpc.rrefs import RRef
+from memmap_rpc._rpc.rrefs import RRef, remote
 from memmap_rpc._rpc.workers import WorkerInfo
 from memmap_rpc.rpc import autograd, functions
 

@@ -66,7 +66,9 @@ class _Substituter:
 
 
 def _substitute() -> None:
-    importlib.import_module("memmap_rpc._launch.substitutes").install()
+    from memmap_rpc import _substitutes
+
+    _substitutes.install()
 
 
 def _run_the_hidden_sitecustomize() -> None:

@@ -7,16 +7,13 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from memmap_rpc._codec import Encoded, overlapping
 from memmap_rpc._runtime.autograd import graph, guards
 from memmap_rpc.errors import MemmapRpcError
-
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.autograd.passes import Pass
 
 current = contextvars.ContextVar["Context | None"]("autograd context", default=None)
 
@@ -44,12 +41,12 @@ class Context:
         self.gates: dict[int, torch.Tensor] = {}
         self.origins: dict[torch.Tensor, graph.Edge] = {}  # Of those that arrived as leaves.
         self.replicated: set[torch.Tensor] = set()  # Parameters whose `.grad` DDP works on.
-        self.passes: dict[int, Pass] = {}
+        self.passes: dict[int, Any] = {}  # By id. `passes.py` keeps them here.
         self.holds: dict[Any, Any] = {}  # For each callee, what keeps its part of this alive.
         self._shared: dict[int, tuple[torch.Tensor, int]] = {}  # With its version, by storage.
         self._differentiated: set[int] = set()
         self._aliases: list[tuple[torch.Tensor, int]] = []  # With their versions.
-        guards.install(find)
+        guards.install(find, current.get)
 
     @classmethod
     def join(cls, context_id: int, worker: Worker) -> tuple[Context, bool]:

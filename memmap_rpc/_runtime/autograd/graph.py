@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
-
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.autograd.passes import Pass
 
 Edge = tuple[Hashable, int]  # The sender, and the number that it gave the tensor.
 Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
@@ -21,8 +18,18 @@ Function: Any = torch.autograd.Function  # Its `apply` has no annotations.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+class RunningPass(Protocol):
+    """What the nodes ask of the pass that is running them."""
+
+    leaves: dict[Any, torch.Tensor]  # By node.
+    hidden_leaves: list[Any]
+
+    def await_gradient(self, number: int) -> torch.Tensor | None: ...
+    def give(self, edge: Edge, gradient: torch.Tensor | None) -> None: ...
+
+
 class _Running(threading.local):
-    backward: Pass | None = None
+    backward: RunningPass | None = None
 
 
 running = _Running()
@@ -78,7 +85,7 @@ def sent_through(gate: torch.Tensor) -> Any:
     return gate.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
-def _current_pass() -> Pass:
+def _current_pass() -> RunningPass:
     if running.backward is None:
         raise MemmapRpcError(
             "backward() has reached a tensor that came from another worker in a distributed "

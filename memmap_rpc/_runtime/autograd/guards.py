@@ -21,12 +21,12 @@ from memmap_rpc._util.hooks import Hook
 from memmap_rpc.errors import MemmapRpcError
 
 NESTED_BACKWARD = (
-    "A Function has called backward() in its own backward, as a reentrant checkpoint does, and "
+    "A Function has run autograd in its own backward, as a reentrant checkpoint does, and "
     "distributed autograd cannot see the weights inside it. Pass them to the Function as inputs, "
     "or use torch.utils.checkpoint with use_reentrant=False."
 )
 _ACROSS_AN_EDGE = (
-    "torch.autograd.grad() and backward(inputs=) cannot follow a gradient through another worker. "
+    "Torch's own grad() and backward() cannot follow a gradient through another worker. "
     "Call autograd.backward(context_id, [loss]) and get_gradients, or detach what that worker sent."
 )
 
@@ -34,18 +34,27 @@ _hook = Hook(private.run_backward_owner, "_engine_run_backward")
 
 
 @functools.cache
-def install(find_context: Any) -> None:
+def install(find_context: Any, current_context: Any) -> None:
     """This lasts, since a tensor that came in a context may outlive its group."""
-    _hook.install(functools.partial(_run_engine, find_context))
+    _hook.install(functools.partial(_run_engine, find_context, current_context))
 
 
-def _run_engine(find_context: Any, outputs: Any, *args: Any, **options: Any) -> Any:
-    inputs = args[3] if len(args) > 3 else options.get("inputs")
+def _run_engine(find: Any, current: Any, outputs: Any, *args: Any, **options: Any) -> Any:
+    inputs = _nodes((args[3] if len(args) > 3 else options.get("inputs")) or ())
     if inputs:
-        _check_inputs(find_context, _nodes(outputs), _nodes(inputs))
-    if (running := graph.running.backward) is not None and options.get("accumulate_grad"):
-        running.hidden_leaves += _hidden_leaves(_nodes(outputs), _nodes(inputs or ()))
+        _check_inputs(find, _nodes(outputs), inputs)
+    if (running := graph.running.backward) is None:
+        if (context := current()) is not None and context.origins:
+            _check_parameters(context, _nodes(outputs), inputs)
+    elif options.get("accumulate_grad"):
+        running.hidden_leaves += _hidden_leaves(_nodes(outputs), inputs)
+    elif any(_is_parameter(node) and node not in running.leaves for node in inputs):
+        raise MemmapRpcError(NESTED_BACKWARD)
     return _hook.stock(outputs, *args, **options)
+
+
+def _is_parameter(node: Any) -> bool:
+    return isinstance(graph.leaf_of(node), torch.nn.Parameter)
 
 
 def _nodes(tensors: Iterable[Any]) -> list[Any]:
@@ -63,6 +72,16 @@ def _check_inputs(find_context: Any, outputs: list[Any], inputs: list[Any]) -> N
             gates = itertools.islice(list(context.gates.values()), node.earlier_sends)
             if not {*graph.walk(map(graph.sent_through, gates), seen)}.isdisjoint(inputs):
                 raise MemmapRpcError(_ACROSS_AN_EDGE)
+
+
+def _check_parameters(context: Any, outputs: list[Any], inputs: list[Any]) -> None:
+    """A Parameter arrives as a leaf. Raise if one may be a Parameter of ours that came back."""
+    sent = filter(_is_parameter, map(graph.sent_through, list(context.gates.values())))
+    own = [node for node in sent if node.variable not in context.origins]
+    shapes = {node.variable.shape for node in own if not inputs or node in inputs}
+    for node in filter(_is_parameter, graph.walk(outputs if shapes else (), set())):
+        if node.variable in context.origins and node.variable.shape in shapes:
+            raise MemmapRpcError(_ACROSS_AN_EDGE)
 
 
 def _hidden_leaves(outputs: list[Any], inputs: list[Any]) -> list[weakref.ref[torch.Tensor]]:

@@ -97,7 +97,8 @@ def _prepare(
 ) -> list[Edge]:
     if (context := contexts.find(context_id)) is None:
         raise MemmapRpcError(f"Could not find autograd context with id: {context_id}")
-    return (context.passes.get(pass_id) or Pass(context, pass_id, retain, timeout)).expect(numbers)
+    here: Pass = context.passes.get(pass_id) or Pass(context, pass_id, retain, timeout)
+    return here.expect(numbers)
 
 
 def _deliver(
@@ -145,7 +146,7 @@ class Pass:
         self._all_gates, self._origins = context.gates, context.origins
         self._gates: list[torch.Tensor] = []
         self._seen: set[Any] = set()
-        self._leaves: dict[Any, torch.Tensor] = {}  # By node.
+        self.leaves: dict[Any, torch.Tensor] = {}  # By node.
         self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.hidden_leaves: list[Any] = []  # Weakly: see `guards`.
         self.unsent: dict[Hashable, Gradients] = {}
@@ -165,7 +166,7 @@ class Pass:
         edges = []
         for node in graph.walk(nodes, self._seen):
             if (leaf := graph.leaf_of(node)) is not None:
-                self._leaves[node] = leaf
+                self.leaves[node] = leaf
                 if self._origins and leaf in self._origins:
                     edges.append(self._origins[leaf])
                 continue
@@ -203,7 +204,7 @@ class Pass:
         context: Any = contexts.find(self._context_id)
         hooks: list[Any] = []
         accumulating = contextlib.ExitStack()
-        for node, leaf in self._leaves.items():
+        for node, leaf in self.leaves.items():
             if leaf in context.replicated:
                 continue
             if leaves.has_post_hooks(node, leaf):
@@ -233,7 +234,7 @@ class Pass:
             raise MemmapRpcError(guards.NESTED_BACKWARD)
         if context.keeps_gradients:
             context.add_gradients(self._found)
-        for leaf in context.replicated.intersection(self._origins, self._leaves.values()):
+        for leaf in context.replicated.intersection(self._origins, self.leaves.values()):
             self.give(self._origins[leaf], context.gradients.get(leaf))
 
     def _take(self, leaf: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> Any:

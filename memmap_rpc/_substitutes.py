@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import importlib
 import itertools
@@ -12,6 +13,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+from memmap_rpc import rpc
 from memmap_rpc._rpc import calls, options
 from memmap_rpc._rpc.group import state
 from memmap_rpc._runtime import UNSET_TIMEOUT, autograd
@@ -24,7 +26,6 @@ _offers: dict[Any, dict[str, Any]] = {}
 
 def install() -> None:
     """This works whether or not torch still has the modules."""
-    rpc: Any = importlib.import_module("memmap_rpc.rpc")
     public = {name: getattr(rpc, name) for name in rpc.__all__}
     # Torch's optimizers and layers load their RPC parts only while they find torch's own RPC.
     for package, name in (("optim", "DistributedOptimizer"), ("nn", "RemoteModule")):
@@ -52,8 +53,11 @@ def install() -> None:
         BackendType=rpc.BackendType,
         construct_rpc_backend_options=lambda _, **given: rpc.TensorPipeRpcBackendOptions(**given),
     )
+    defaults = rpc.TensorPipeRpcBackendOptions()
     _substitute(
         "rpc.constants",
+        DEFAULT_INIT_METHOD=defaults.init_method,
+        DEFAULT_NUM_WORKER_THREADS=defaults.num_worker_threads,
         DEFAULT_RPC_TIMEOUT_SEC=options.DEFAULT_TIMEOUT,
         UNSET_RPC_TIMEOUT=UNSET_TIMEOUT,
     )
@@ -67,7 +71,6 @@ def install() -> None:
 def _substitute(name: str, /, **names: Any) -> None:
     name = name if name.startswith("torch.") else f"{_ROOT}.{name}"
     module = sys.modules[name] = types.ModuleType(name)
-    # A failed `from ... import` drops the error below, and names only this file.
     vars(module).update(__file__=__file__, __getattr__=functools.partial(_lacking, name))
     vars(module).update(names, __all__=[each for each in names if each[0] != "_"], __path__=[])
     parent, _, last = module.__name__.rpartition(".")
@@ -75,7 +78,10 @@ def _substitute(name: str, /, **names: Any) -> None:
 
 
 def _lacking(module: str, name: str) -> NoReturn:
-    raise AttributeError(
+    # `from ... import` would replace an AttributeError with one that gives no cause.
+    caller = sys._getframe(1)
+    is_import = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+    raise (ImportError if is_import else AttributeError)(
         f"memmap_rpc.rpc has replaced {module}, and lacks its {name}. Run without --replace-rpc."
     )
 
@@ -103,11 +109,13 @@ def _get_worker_infos() -> list[Any]:
 
 
 def _set_rpc_timeout(seconds: float) -> None:
-    state.joined_group().runtime.host.timeout = calls.seconds(seconds)  # type: ignore[attr-defined]
+    state.joined_group().runtime.frontend.timeout = calls.seconds(seconds)  # type: ignore[attr-defined]
 
 
 def _barrier(worker_names: Iterable[str], timeout: float = 0) -> None:
-    importlib.import_module("memmap_rpc.parallel").barrier(worker_names, timeout=timeout)
+    from memmap_rpc import parallel  # It must find the substitutes in place.
+
+    parallel.barrier(worker_names, timeout=timeout)
 
 
 def _all_gather(obj: Any, worker_names: Any = None, timeout: float = UNSET_TIMEOUT) -> Any:

@@ -33,7 +33,7 @@ _STALLED_NS = 100_000_000
 _LOOK_SECONDS = 5.0
 
 
-class Slots:
+class Versions:
     def __init__(self, region: Region) -> None:
         self.region, self._signal = region, Futex(region, _SIGNAL_AT)
         self._words = region.view()[:HEADER_BYTES].cast("q")

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memmap_rpc._codec import Dialect, Encoded, encode
 from memmap_rpc._runtime.autograd import Worker
 from memmap_rpc._runtime.futures import CallFuture
 from memmap_rpc._runtime.refs import Ref
 
-if TYPE_CHECKING:
-    from memmap_rpc._runtime.peer import Peer
 
-
-class Host:
+class Frontend:
     """These defaults serve a runtime that stands alone. An adapter overrides them."""
 
     ref_class: type[Ref] = Ref
     # Its `ref_types` may include refs of another system, which are called foreign.
     dialect = Dialect(ref_types=frozenset({Ref}))
     future_class: type[CallFuture] = CallFuture
-    worker: Worker  # Only a host whose calls can be in an autograd context has this.
+    worker: Worker  # Only a frontend whose calls can be in an autograd context has this.
     has_carrier = False  # Whether `fetch_elsewhere` works.
     relay: Callable[..., Any] | None = None  # See `execute`.
 
     def default_timeout(self) -> float:
         return 60.0
+
+    def worker_info(self, name: str) -> Any:
+        """What `owner()` of a ref gives."""
+        return name
 
     def describe(self, name: str) -> str:
         """How this worker is named in the errors of its functions."""
@@ -35,8 +36,8 @@ class Host:
     def encode_result(self, value: Any) -> Encoded:
         return encode(value, self.dialect)
 
-    def export_ref(self, foreign: Any, to: Peer, deadline: float | None) -> Any:
-        """Plain data for `import_ref`, or a StandIn. Only a request has a `deadline`."""
+    def export_ref(self, foreign: Any) -> Any:
+        """Plain data for `import_ref`."""
         raise NotImplementedError
 
     def import_ref(self, data: Any) -> Any:

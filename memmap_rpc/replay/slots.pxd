@@ -10,7 +10,7 @@ cdef struct Counters:  # This is a stored format. Writers and samplers each have
     uint64_t highest  # The largest leaf so far, as the bits of a float64.
     uint64_t reserved  # In a sparse file, this many slots have disk space.
     uint64_t writers  # How many numbers have been given to writers.
-    uint64_t horizon  # No further row may appear under a key below this: see `Ring.seal`.
+    uint64_t horizon  # No further row may appear under a key below this: see `Slots.seal`.
     uint64_t unused
     uint64_t sampled
     uint64_t unused_too[7]
@@ -30,7 +30,7 @@ cdef struct Column:
     size_t nbytes  # Of one row.
 
 
-cdef class Ring:
+cdef class Slots:
     cdef readonly object region, layout, description
     cdef readonly uint64_t capacity
     cdef object locks
@@ -57,5 +57,5 @@ cdef class Ring:
     cdef void raise_highest(self, double leaf) noexcept nogil
     cdef uint64_t leaf_bits(self, uint64_t key, double leaf) noexcept nogil
     cdef void refresh_trees(self, uint64_t first, uint64_t last) noexcept nogil
-    cpdef reserve(self, uint64_t slots)
+    cpdef reserve(self, uint64_t count)
     cpdef check_open(self)

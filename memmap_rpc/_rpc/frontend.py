@@ -14,7 +14,7 @@ from memmap_rpc._rpc.futures import Future
 from memmap_rpc._rpc.remote_module import RemoteModule, reduce_remote_module
 from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._rpc.workers import WorkerInfo
-from memmap_rpc._runtime import CallFuture, Host, Runtime, autograd
+from memmap_rpc._runtime import CallFuture, Frontend, Runtime, autograd
 from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 
@@ -51,7 +51,7 @@ DIALECT = Dialect(
 )
 
 
-class OwnHost(Host):
+class OwnFrontend(Frontend):
     ref_class = RRef
     future_class = Future
     dialect = DIALECT

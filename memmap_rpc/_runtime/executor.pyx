@@ -3,7 +3,7 @@
 Handing a request to another thread would cost more than most requests take. So the thread that
 reads a request runs it too. Before it does, it asks the connections for their doorbells, and makes
 sure that a follower sleeps in the poller. A request that comes meanwhile wakes that follower, which
-takes over once the newest job is blocked or slow. Until then it is the *standby*, and sleeps
+takes over once the newest task is blocked or slow. Until then it is the *standby*, and sleeps
 without the GIL. So a slow request holds up no other, and a run of quick ones stays on one thread,
 where several would only fight for the GIL.
 
@@ -47,7 +47,7 @@ cdef extern from "<sys/eventfd.h>" nogil:
 
 
 cdef enum:
-    STANDING = 2  # Free threads that stay: one for the next job, and one to take over from it.
+    STANDING = 2  # Free threads that stay: one for the next task, and one to take over from it.
     SPARE_MILLISECONDS = 5000  # Any other ends after this long without work.
     MAX_EVENTS = 16
 
@@ -61,7 +61,7 @@ _log = logging.getLogger("memmap_rpc")
 
 
 cdef class Lane:
-    """Jobs that start in order, and of which only `limit` run at once."""
+    """Tasks that start in order, and of which only `limit` run at once."""
 
     def __cinit__(self, int limit):
         self.limit, self.waiting = limit, collections.deque()
@@ -71,15 +71,15 @@ cdef class Lane:
         return self.running > 0
 
 
-cdef class Job:
+cdef class Task:
     pass
 
 
 cdef class Source:
-    """A connection whose messages become jobs."""
+    """A connection whose messages become tasks."""
 
-    cdef Job read(self):
-        """The next job that can start, if there is one."""
+    cdef Task read(self):
+        """The next task that can start, if there is one."""
         raise NotImplementedError
 
     cdef bint has_news(self) noexcept:
@@ -111,7 +111,7 @@ cdef Descriptor _opened(int fd, str call):
     return Descriptor(fd) if fd >= 0 else fail(call)
 
 
-cdef class LeaderFollowers:
+cdef class Executor:
     def __cinit__(self):
         self.watchers, self.hot, self.threads = {}, [], set()
         self.ready, self.deferred = collections.deque(), collections.deque()
@@ -127,7 +127,7 @@ cdef class LeaderFollowers:
         start_thread("worker", self._work)
 
     def close(self):
-        """The threads end once they have run the jobs that are queued."""
+        """The threads end once they have run the tasks that are queued."""
         self.is_closed = True
         self.watchers.clear()
         self.hot.clear()
@@ -162,19 +162,19 @@ cdef class LeaderFollowers:
         return threading.get_ident() in self.threads
 
     cpdef submit(self, function, tuple args=(), Lane lane=None):
-        """Have `function(*args)` run. Without a lane, it waits for no other job."""
-        job = self.admit(function, args, lane)
-        if job is not None:
-            self.ready.append(job)
+        """Have `function(*args)` run. Without a lane, it waits for no other task."""
+        task = self.admit(function, args, lane)
+        if task is not None:
+            self.ready.append(task)
             self.summon()
 
     cdef defer(self, function, Lane lane):
-        """Have a batch run once no request is left to read. Only a job that is ending may."""
-        if (job := self.admit(function, (), lane)) is not None:
-            job.patience = SLOW_BATCH_SECONDS
+        """Have a batch run once no request is left to read. Only a task that is ending may."""
+        if (task := self.admit(function, (), lane)) is not None:
+            task.patience = SLOW_BATCH_SECONDS
             if not self.deferred:
                 self.deferred_at = now()
-            self.deferred.append(job)
+            self.deferred.append(task)
 
     cpdef void note_blocked(self) noexcept:
         """This thread is about to wait for another worker, which may need this one to answer."""
@@ -184,16 +184,16 @@ cdef class LeaderFollowers:
                 add32(&self.standby_calls, 1)
                 futex_wake(&self.standby_calls)
 
-    cdef Job admit(self, function, tuple args, Lane lane):
-        """A job that must now be run, or None if it has been queued in its lane."""
-        cdef Job job = Job.__new__(Job)
-        job.function, job.args, job.lane, job.patience = function, args, lane, SLOW_SECONDS
+    cdef Task admit(self, function, tuple args, Lane lane):
+        """A task that must now be run, or None if it has been queued in its lane."""
+        cdef Task task = Task.__new__(Task)
+        task.function, task.args, task.lane, task.patience = function, args, lane, SLOW_SECONDS
         if lane is not None:
             if lane.running >= lane.limit:
-                lane.waiting.append(job)
+                lane.waiting.append(task)
                 return None
             lane.running += 1
-        return job
+        return task
 
     cdef void notice(self, Source source) noexcept:
         """Have the next thread that is free look at `source`."""
@@ -218,49 +218,49 @@ cdef class LeaderFollowers:
         self.is_summoned = False
 
     def _work(self):
-        cdef Job job
+        cdef Task task
         self.threads.add(thread := threading.get_ident())
         torch.init_num_threads()  # Or MKL would ignore `torch.set_num_threads` in this thread.
         try:
             resting.add(thread)
-            while (job := self.next_job()) is not None:
+            while (task := self.next_task()) is not None:
                 self.hand_over()
                 resting.discard(thread)
-                self.run(job)
+                self.run(task)
                 resting.add(thread)
         finally:
             self.free -= 1
             resting.discard(thread)
             self.threads.discard(thread)
-            _ring(self.bell)  # If the pool is closed, the next thread must learn that too.
+            _ring(self.bell)  # If the executor is closed, the next thread must learn that too.
 
-    cdef run(self, Job job):
+    cdef run(self, Task task):
         cdef unsigned long thread = PyThread_get_thread_ident()
         self.free -= 1
         self.busy += 1
-        if not (self.free or self.is_closed):  # Others took jobs while this thread read its own.
+        if not (self.free or self.is_closed):  # Others took tasks while this thread read its own.
             self.recruit()
-        self.newest, self.slow_at = thread, now() + job.patience
+        self.newest, self.slow_at = thread, now() + task.patience
         try:
-            job.function(*job.args)
+            task.function(*task.args)
         except BaseException:
-            _log.exception("A job of memmap_rpc failed")
-        job.function = job.args = None
+            _log.exception("A task of memmap_rpc failed")
+        task.function = task.args = None
         if self.newest == thread:
             self.newest = 0
         self.free += 1
         self.busy -= 1
-        if job.lane is not None:
-            if job.lane.waiting:
-                self.ready.append(job.lane.waiting.popleft())
+        if task.lane is not None:
+            if task.lane.waiting:
+                self.ready.append(task.lane.waiting.popleft())
             else:
-                job.lane.running -= 1
+                task.lane.running -= 1
 
-    cdef Job next_job(self):
+    cdef Task next_task(self):
         """None means that this thread is to end."""
         while self.poller.get() >= 0:  # In a forked child, it is not.
             if self.free < STANDING and not self.is_closed:
-                self.recruit()  # Before a job is taken, so that the new thread cannot overtake it.
+                self.recruit()  # Before a task is taken, so that the new thread cannot overtake it.
             if (self.newest or self.is_spinning) and now() < self.slow_at and not self.is_closed:
                 self.news += 1  # A thread that spins takes over what this one knows of.
                 if not self.has_standby:
@@ -268,8 +268,8 @@ cdef class LeaderFollowers:
                 elif not self.sleep():
                     break
                 continue
-            if (job := self.take_job()) is not None:
-                return job
+            if (task := self.take_task()) is not None:
+                return task
             if self.is_closed:
                 break
             if self.hot and not self.is_spinning and (self.spin() or self.cool()):
@@ -278,20 +278,20 @@ cdef class LeaderFollowers:
                 break
         return None
 
-    cdef Job take_job(self):
-        """Requests are read even while jobs are ready, or one caller would shut out the others."""
+    cdef Task take_task(self):
+        """Requests are read even while tasks are ready, or one caller would shut out the others."""
         if self.deferred and now() > self.deferred_at + MAX_DEFERRAL_SECONDS:
             self.ready.extend(self.deferred)
             self.deferred.clear()
-        cdef Job job = None if self.is_closed else self.read_hot()
+        cdef Task task = None if self.is_closed else self.read_hot()
         if not self.ready:
-            return self.deferred.popleft() if job is None and self.deferred else job
-        if job is not None:
-            self.ready.append(job)
+            return self.deferred.popleft() if task is None and self.deferred else task
+        if task is not None:
+            self.ready.append(task)
         return self.ready.popleft()
 
     cdef stand_by(self):
-        """Sleep for as long as another thread keeps starting jobs. It looks after all the work."""
+        """Sleep for as long as another thread keeps starting tasks. It looks after all the work."""
         cdef uint32_t calls = self.standby_calls
         cdef double until
         self.has_standby = True
@@ -306,7 +306,7 @@ cdef class LeaderFollowers:
         self.free += 1
         self.has_standby = False
 
-    cdef Job read_hot(self):
+    cdef Task read_hot(self):
         cdef Source source
         cdef Py_ssize_t tried = 0
         while tried < len(self.hot):
@@ -314,9 +314,9 @@ cdef class LeaderFollowers:
             self.turn = (self.turn + 1) % len(self.hot)
             source = self.hot[self.turn]
             if source.has_news():
-                job = source.read()
-                if job is not None:
-                    return job
+                task = source.read()
+                if task is not None:
+                    return task
         return None
 
     cdef bint spin(self) except -1:

@@ -60,7 +60,7 @@ class BufferClosedError(Stopped, ClosedError):
     """This holder closed the buffer, as opposed to some holder having stopped it."""
 
 
-cdef class Ring:
+cdef class Slots:
     """One holder's view. Any thread may call any method, and so may a signal handler."""
 
     def __init__(self, region, layout):
@@ -125,7 +125,7 @@ cdef class Ring:
                 add64(&self.counters.inserted, len(self) - inserted)
 
     def restore(self, source, stamps, previous, leaves, totals):
-        """Fill in the bookkeeping of a ring that nobody uses yet, given for its first slots."""
+        """Fill in the bookkeeping of a buffer that nobody uses yet, given for its first slots."""
         cdef const uint64_t[::1] stamp = stamps
         cdef const int64_t[::1] before = previous
         cdef const double[::1] leaf = leaves
@@ -170,15 +170,6 @@ cdef class Ring:
     @property
     def is_stopped(self):
         return load64(&self.counters.stopped) != 0
-
-    @property
-    def has_waiters(self):
-        return load64(&self.counters.waiting) != 0
-
-    @property
-    def is_written_to(self):
-        """Whether a writer is in the middle of a call, or was killed there."""
-        return load64(&self.counters.inserted) != load64(&self.counters.admitted)
 
     # Waiting.
 
@@ -309,16 +300,16 @@ cdef class Ring:
             return True
         return set_lock(self.lock_fd, F_OFD_GETLK, F_WRLCK, lock, 1) != F_UNLCK
 
-    cpdef reserve(self, uint64_t slots):
+    cpdef reserve(self, uint64_t count):
         """Take disk space ahead of the rows, so that a full disk is an error and not a SIGBUS."""
         cdef uint64_t have = load64(&self.counters.reserved), wanted
-        if have < min(slots, self.capacity):
-            wanted = files.reserve_rows(self.region, self.layout, have, min(slots, self.capacity))
+        if have < min(count, self.capacity):
+            wanted = files.reserve_rows(self.region, self.layout, have, min(count, self.capacity))
             while have < wanted and not replace64(&self.counters.reserved, have, wanted):
                 have = load64(&self.counters.reserved)
 
     def reserve_nothing(self):
-        """The ring is in memory, all of which is there already."""
+        """The buffer is in memory, all of which is there already."""
         self.counters.reserved = self.capacity
 
     # Priorities.
@@ -349,40 +340,40 @@ cdef class Ring:
         return np.asarray(leaves)
 
     def set_leaves(self, const int64_t[::1] keys, const double[::1] leaves):
-        """Returns how many of the keys were live."""
-        cdef uint64_t[::1] slots = np.empty(len(keys), np.uint64)
+        """Returns how many of the keys were live. The key of padding, -1, never is."""
+        cdef uint64_t[::1] indices = np.empty(len(keys), np.uint64)
         cdef uint64_t end = load64(&self.counters.next_key), slot, stamp, old
         cdef Py_ssize_t i, live = 0
         for i in range(len(keys)):
-            if <uint64_t>keys[i] >= end:
+            if <uint64_t>keys[i] >= end and keys[i] != -1:
                 raise ValueError(f"Keys run from 0 to {<int64_t>end - 1}, not {keys[i]}.")
-            slot = slots[i] = <uint64_t>keys[i] % self.capacity
+            slot = indices[i] = <uint64_t>keys[i] % self.capacity
             prefetch(self.stamps + slot)
             prefetch(self.leaves + slot)
         for i in range(len(keys)):
-            slot = slots[i]
+            slot = indices[i]
             while True:
                 old, stamp = load64(self.leaves + slot), load64(self.stamps + slot)
                 if not (is_row(stamp) and holds(stamp, keys[i])):
                     break
                 if replace64(self.leaves + slot, old, self.leaf_bits(keys[i], leaves[i])):
                     self.raise_highest(leaves[i])
-                    slots[live] = slot
+                    indices[live] = slot
                     live += 1
                     break
         if live:
-            tree.refresh_each(&self.sums, &slots[0], live)
-            tree.refresh_each(&self.minima, &slots[0], live)
+            tree.refresh_each(&self.sums, &indices[0], live)
+            tree.refresh_each(&self.minima, &indices[0], live)
             self.wake()
         return live
 
 
-cdef _take_number(Ring ring):
-    cdef uint64_t writer = add64(&ring.counters.writers, 1)
-    while not ring.locks.try_exclusive(1 + writer % LAST_LOCK):
-        writer = add64(&ring.counters.writers, 1)
-    ring.lock_fd, ring.first_lock = ring.locks.fd, ring.locks.first
-    ring.writer, ring.writer_epoch = writer, epoch
+cdef _take_number(Slots slots):
+    cdef uint64_t writer = add64(&slots.counters.writers, 1)
+    while not slots.locks.try_exclusive(1 + writer % LAST_LOCK):
+        writer = add64(&slots.counters.writers, 1)
+    slots.lock_fd, slots.first_lock = slots.locks.fd, slots.locks.first
+    slots.writer, slots.writer_epoch = writer, epoch
 
 
 cdef _plant(Tree* new, tree.Fold fold, uint64_t* leaves, char* nodes, uint64_t capacity):
