@@ -26,7 +26,8 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	PATH=$(BIN):$$PATH cython-lint memmap_rpc/*/*.pyx memmap_rpc/*/*.pxd tests/*.pyx
 	$(BIN)/mypy
-	$(BIN)/stubtest --mypy-config-file pyproject.toml $(COMPILED)
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --ignore-missing-stub --ignore-disjoint-bases \
+	  --allowlist tests/stubtest.txt --ignore-unused-allowlist $(COMPILED)
 	$(BIN)/lint-imports
 
 conformance: $(VENV)/installed

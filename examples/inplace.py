@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 
 import torch
 import torch.multiprocessing as mp
@@ -70,6 +71,8 @@ def compare(plain):
 def main(rank, meeting_file, plain):
     memmap_rpc.enable(mode="reference" if plain else "inplace")  # The one line.
 
+    # Torch's init_rpc warns about a deprecated call that it makes itself.
+    warnings.filterwarnings("ignore", "You are using a Backend .* as a ProcessGroup")
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"file://{meeting_file}", num_worker_threads=16, _transports=["uv"]
     )

@@ -9,14 +9,16 @@ import inspect
 import multiprocessing
 import os
 import re
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 import warnings
-from multiprocessing import connection
+from multiprocessing import connection, forkserver
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,7 @@ from memmap_rpc import parallel
 from memmap_rpc._launch import rendezvous_file
 from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc._torch_rpc.lifetime import join_locally
+from memmap_rpc._util import forking
 
 gc.freeze()  # Or each collection in a forked worker would visit, and so copy, all of torch.
 
@@ -39,6 +42,8 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 MIB = 1 << 20
 ARENA_HEADER = 16 * MIB + (64 << 10)
 CONTEXT = multiprocessing.get_context("forkserver")
+LOOPBACK = {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+WARM_TORCHRUN = "--run-path", "--start-method=forkserver"
 
 moving = pytest.mark.skipif(not CAN_MOVE, reason="this torch cannot move a storage")
 
@@ -166,7 +171,7 @@ def join(rank, size, meeting, **options):
     if not (options or rpc.is_own):
         join_locally(f"worker{rank}", rank, size, url, ["uv"])
         return
-    os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(LOOPBACK)
     options = rpc.TensorPipeRpcBackendOptions(init_method=url, _transports=["uv"], **options)
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=size, rpc_backend_options=options)
 
@@ -378,17 +383,78 @@ def free_port():
 
 
 def python(*args, timeout=DEADLINE, **options):
+    """What a new interpreter prints. Importing torch takes it seconds, so prefer `forked`."""
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def torchrun(program):
+def forked(*args, environment=(), timeout=DEADLINE):
+    """Runs a script, or `-m` and a module, as `python` would, in a fork that has imported torch."""
+    with forking_program(*args, environment=environment) as wait:
+        return wait(timeout)
+
+
+@contextlib.contextmanager
+def forking_program(*args, environment=()):
+    """Starts the same, and gives a function that waits for its success."""
+
+    def wait(timeout=DEADLINE):
+        process.join(timeout)
+        done = subprocess.CompletedProcess(argv, process.exitcode, *map(Path.read_text, outputs))
+        assert done.returncode == 0, done.stderr
+        return done
+
+    with tempfile.TemporaryDirectory() as folder, processes() as start:
+        argv, outputs = list(map(str, args)), [Path(folder, "stdout"), Path(folder, "stderr")]
+        process = start(_as_main, argv, {**os.environ, **dict(environment)}, outputs)
+        try:
+            yield wait
+        finally:
+            process.terminate()  # So that torchrun ends its workers.
+            process.join(10)
+
+
+class _Surroundings:
+    """A fork server's children get its output and environment. This gives them their parent's."""
+
+    def __init__(self, environment, outputs):
+        os.environ.update(environment)
+        self.outputs = outputs
+        for fd, path in enumerate(outputs, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), fd)
+
+    def __reduce__(self):
+        return _Surroundings, (dict(os.environ), self.outputs)
+
+
+def fork_from_the_warm_server():
+    """Processes that this one starts come from the server that it came from."""
+    for server in (forking._server, forkserver._forkserver):
+        vars(server).update(vars(forkserver._forkserver), ensure_running=lambda: None)
+    multiprocessing.context._concrete_contexts["spawn"] = CONTEXT
+
+
+def _as_main(argv, environment, outputs):
+    multiprocessing.current_process()._config["surroundings"] = _Surroundings(environment, outputs)
+    fork_from_the_warm_server()
+    sys.path[:0] = [os.path.dirname(arg) for arg in argv if arg.endswith(".py")]
+    if argv[0] == "-m":
+        sys.argv = argv[1:]
+        runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = argv
+        runpy.run_path(argv[0], run_name="__main__")
+
+
+def torchrun(program, *, is_warm=True):
     """What two workers print."""
-    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = {**os.environ, "TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    return python("-m", "torch.distributed.run", *flags, program, env=environment)
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    if is_warm:
+        return forked(*command, *WARM_TORCHRUN, program, environment=LOOPBACK).stdout
+    return python(*command, program, env={**os.environ, **LOOPBACK})
 
 
 def script(func):

@@ -18,11 +18,11 @@ from harness import (
     MIB,
     die,
     eventually,
+    forked,
     fragile_world,
     identity,
     kept,
     kill,
-    python,
     rpc,
     via_sync,
     world,
@@ -353,4 +353,4 @@ def test_ddp_averages_the_gradients_of_a_context(tmp_path):
 
 
 def test_model_parallel_example_trains_as_one_process_does():
-    assert "equal those of one process" in python(EXAMPLES / "model_parallel.py")
+    assert "equal those of one process" in forked(EXAMPLES / "model_parallel.py").stdout

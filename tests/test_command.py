@@ -4,11 +4,10 @@ import csv
 import json
 import os
 import re
-import subprocess
 import sys
 
 import pytest
-from harness import DEADLINE, EXAMPLES, free_port, processes, python, succeed
+from harness import DEADLINE, EXAMPLES, LOOPBACK, forked, free_port, processes, python, succeed
 
 from memmap_rpc._bench import report, timing
 from memmap_rpc._bench.plan import Plan, Row, ranked
@@ -18,20 +17,20 @@ from memmap_rpc._memory import libc
 
 @pytest.mark.parametrize("flags", [[], ["--plain"]])
 def test_reference_program(flags):
-    assert python(EXAMPLES / "inplace.py", *flags).count("100 calls") == 2
+    done = forked(EXAMPLES / "inplace.py", *flags)
+    assert done.stdout.count("100 calls") == 2 and done.stderr == ""
 
 
 @pytest.mark.timeout(5 * DEADLINE)  # It trains while other tests compete for the cores.
 def test_many_actors_learn_and_resume_while_they_are_killed(tmp_path):
     command = [EXAMPLES / "many_actors.py", "--checkpoint", tmp_path / "saved"]
     # Random play gets a return of 22.
-    argv = [sys.executable, *map(str, command), "--kill-actors", "--goal=150"]
-    done = subprocess.run(argv, capture_output=True, text=True, timeout=3 * DEADLINE)
+    done = forked(*command, "--kill-actors", "--goal=150", timeout=3 * DEADLINE)
     first = done.stdout
-    assert first.endswith("Solved.\n") and done.returncode == 0, done.stderr
+    assert first.endswith("Solved.\n")
     assert "worker2 was killed by SIGKILL.\nRestarting it." in done.stderr
     step = first.splitlines()[-2].split()[1].rstrip(":")
-    assert python(*command, "--max-steps", 20).startswith(f"Resumed at step {step},")
+    assert forked(*command, "--max-steps", 20).stdout.startswith(f"Resumed at step {step},")
 
 
 def test_help_does_not_import_torch():
@@ -223,9 +222,8 @@ else:
 def test_run_reaches_the_children_of_an_unmodified_program(tmp_path, flags, values):
     (tmp_path / "program.py").write_text(UNMODIFIED)
     (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")
-    loopback = {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     command = ["-m", "memmap_rpc", "run", *flags, tmp_path / "program.py"]
-    environment = {**os.environ, **loopback, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(tmp_path)}
     printed = python(*command, "--mode", tmp_path / "meet", env=environment)
     assert printed == f"{values} True the user\n"
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import python, torchrun
+from harness import forked, torchrun
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,7 +26,8 @@ def test_program_prints_what_its_comment_says(name, tmp_path):
         (tmp_path / file).write_text(code)
     (script := tmp_path / "program.py").write_text(code := PROGRAMS[name])
     [expected] = re.findall(r"print\(.*\)  # (.*)", code)
-    assert (torchrun if "# under torchrun" in code else python)(script) == f"{expected}\n"
+    printed = torchrun(script) if "# under torchrun" in code else forked(script).stdout
+    assert printed == f"{expected}\n"
 
 
 def anchors(page):

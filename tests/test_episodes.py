@@ -283,7 +283,8 @@ def test_refused_step_writes_nothing_and_leaves_the_episode_open(envs):
     def values(**given):
         return {key: [value] * envs if envs else value for key, value in given.items()}
 
-    writer = (buffer := episodic(9, n=3, ahead=1)).writer(envs)
+    mode = {"autoreset": "Disabled"} if envs else {}
+    writer = (buffer := episodic(9, n=3, ahead=1)).writer(envs, **mode)
     writer.add(values(frame=1, reward=0))
     for final, error in ((None, KeyError), (values(frame=0.5), TypeError), (values(x=1), KeyError)):
         with pytest.raises(error, match="'frame'"):
@@ -390,7 +391,7 @@ def test_pass_waits_for_a_drawable_row_and_can_leave_out_earlier_rollouts():
     buffer = episodic(100, ahead=1, steps=1)
     writer = buffer.writer()
     writer.add({"frame": 0, "reward": 0.0})
-    with pytest.raises(TimeoutError, match="no row can be drawn"):
+    with pytest.raises(TimeoutError, match="no row .* can be drawn"):
         buffer.batches(4, timeout=0)
     since = 0
     for frames in ([0, 1, 2], [3, 4], [5]):

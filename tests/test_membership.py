@@ -1,9 +1,7 @@
 """Forming, joining and leaving a group of `memmap_rpc.rpc`, while workers die and are replaced."""
 
-import contextlib
+import functools
 import os
-import subprocess
-import sys
 import time
 
 import psutil
@@ -11,9 +9,12 @@ import pytest
 from harness import (
     CONTEXT,
     DEADLINE,
+    LOOPBACK,
+    WARM_TORCHRUN,
     add_one,
     die,
     eventually,
+    forking_program,
     free_port,
     keep,
     kept,
@@ -269,15 +270,9 @@ joined.__exit__(None, None, None) if sys.argv[2] == "init" else rpc.shutdown()
 @pytest.mark.parametrize("way", ["init", "init_rpc"])
 def test_ranks_find_each_other_after_one_of_two_torchrun_agents_restarts(tmp_path, way):
     (tmp_path / "program.py").write_text(RESTARTED)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    command = ["-m", "torch.distributed.run", *WARM_TORCHRUN, "--nnodes=2", "--max-restarts=1"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=job"]
     command += ["--local-addr=127.0.0.1", tmp_path / "program.py", tmp_path, way]
-    environment = {**os.environ, "TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    with contextlib.ExitStack() as stack:
-        agents = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in "ab"]
-        for agent in agents:
-            stack.enter_context(agent)
-            stack.callback(agent.terminate)
-        for agent in agents:
-            assert agent.communicate(timeout=DEADLINE)[0] == b"restarts ['0', '1']\n"
-            assert agent.returncode == 0
+    agent = functools.partial(forking_program, *command, environment=LOOPBACK)
+    with agent() as first, agent() as second:
+        assert first().stdout == second().stdout == "restarts ['0', '1']\n"

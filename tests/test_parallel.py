@@ -14,6 +14,7 @@ from harness import (
     MIB,
     add_one,
     die,
+    eventually,
     fragile_world,
     identity,
     join,
@@ -190,10 +191,14 @@ def test_large_batch_is_lent_even_in_its_smallest_parts_and_soon_without_a_copy(
         run(add_one, x, partitioner=dim_partitioner(-1))
         run(add_one, batch)
     assert (x == 4).all() and (batch["x"] == 2).all()
-    copied = memmap_rpc.stats().bytes_copied
-    run(total, x, partitioner=parallel.exclusive_batch_partitioner)
-    run(len, batch)
-    assert memmap_rpc.stats().bytes_copied == copied or not memmap_rpc._memory.CAN_MOVE
+
+    def copies_nothing():  # A storage moves only in a call during which all other threads rest.
+        copied = memmap_rpc.stats().bytes_copied
+        run(total, x, partitioner=parallel.exclusive_batch_partitioner)
+        run(len, batch)
+        return memmap_rpc.stats().bytes_copied == copied
+
+    eventually(lambda: copies_nothing() or not memmap_rpc._memory.CAN_MOVE)
     plain = torch.zeros(MIB)
     for tensor in (x, plain):
         run(add_one, by_value(tensor))

@@ -15,6 +15,7 @@ from harness import (
     MIB,
     ON_THE_RUNTIME,
     add_one,
+    fork_from_the_warm_server,
     identity,
     processes,
     succeed,
@@ -102,6 +103,7 @@ def test_parameters_and_state_dicts():
 @world(routes=ON_THE_RUNTIME)
 def test_data_loader_workers(method):
     warnings.simplefilter("ignore", DeprecationWarning)  # Newer Pythons warn of fork with threads.
+    fork_from_the_warm_server()
     dataset = torch.utils.data.TensorDataset(*(tensor[:6] for tensor in received()))
     for batch_size in (3, None):
         loader = torch.utils.data.DataLoader(

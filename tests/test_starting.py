@@ -289,7 +289,7 @@ def test_init_gives_up_on_a_worker_that_never_starts():
 
 
 def test_init_under_torchrun():
-    assert "[0.0, 1.0]" in torchrun(EXAMPLES / "under_torchrun.py")
+    assert "[0.0, 1.0]" in torchrun(EXAMPLES / "under_torchrun.py", is_warm=False)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEADLINE, EXAMPLES, MIB, die, eventually, free_port, processes, python, succeed
+from harness import DEADLINE, EXAMPLES, MIB, die, eventually, forked, free_port, processes, succeed
 
 import memmap_rpc
 from memmap_rpc.collectives import BrokenWorldException, WorldManager, communicator, engines
@@ -298,6 +298,6 @@ def test_world_can_run_on_a_process_group_of_torchs(tmp_path):
 
 
 def test_example_goes_on_in_one_world_after_a_death_in_the_other():
-    output = python(EXAMPLES / "worlds.py", "--steps", 6)
+    output = forked(EXAMPLES / "worlds.py", "--steps", 6).stdout
     assert "world2 rank 0: The world 'world2' is broken: rank 2 died" in output
     assert "world1 rank 0, step 6: [6, 106, 206]" in output

@@ -7,5 +7,6 @@ class Reduction:
     dtype: torch.dtype
     real_dtype: torch.dtype
     wide_dtype: torch.dtype
+    def __init__(self, name: str, dtype: torch.dtype) -> None: ...
 
 def reduction(name: str, dtype: torch.dtype) -> Reduction: ...

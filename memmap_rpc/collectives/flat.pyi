@@ -1,7 +1,10 @@
+from typing import final
+
 import torch
 
 from memmap_rpc._memory import Region
 
+@final
 class Flat:
     tensor: torch.Tensor
     dtype: torch.dtype

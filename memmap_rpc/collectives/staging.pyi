@@ -8,7 +8,7 @@ class StagingBuffer:
     size: int
     capacity: int
     labels: tuple[int, ...]
-    def __init__(self, mesh: Mesh, members: Sequence[int], channel: str) -> None: ...
+    def __new__(cls, mesh: Mesh, members: Sequence[int], channel: str) -> StagingBuffer: ...
 
 class NearStagingBuffer(StagingBuffer):
     region: Region

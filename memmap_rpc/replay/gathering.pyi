@@ -15,8 +15,8 @@ class Batch:
     keys: Array
     weights: Array
     filled: int
-    def __init__(
-        self,
+    def __new__(
+        cls,
         gatherer: Gatherer,
         count: int,
         length: int,
@@ -24,6 +24,6 @@ class Batch:
         beta: float,
         is_distinct: bool,
         pads: bool = False,
-    ) -> None: ...
+    ) -> Batch: ...
     def guess(self, seed: int) -> bool: ...
     def take(self, keys: Array) -> None: ...
