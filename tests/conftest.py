@@ -6,8 +6,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from memmap_rpc._util import forking
-
 pytest.register_assert_rewrite("harness")
 
 torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
@@ -33,6 +31,7 @@ multiprocessing.set_forkserver_preload(
         "memmap_rpc.parallel",
         "hypothesis.strategies",
         "pytest",
+        "torch.distributed.optim",
     ]
 )
 
@@ -43,8 +42,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def fork_server(key_of_the_tests):
     """Started inside a test, it would keep that test's stderr, and hide later tracebacks."""
+    from harness import fork_from_the_warm_server
+
     forkserver.ensure_running()
-    forking.start_server("memmap_rpc._launch")
+    fork_from_the_warm_server()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+import types
 import warnings
 from multiprocessing import connection, forkserver
 from pathlib import Path
@@ -391,7 +392,7 @@ def python(*args, timeout=DEADLINE, **options):
 
 
 def forked(*args, environment=(), timeout=DEADLINE):
-    """Runs a script, or `-m` and a module, as `python` would, in a fork that has imported torch."""
+    """Runs a script, `-m` or `-c` as `python` would, but in a fork that has imported torch."""
     with forking_program(*args, environment=environment) as wait:
         return wait(timeout)
 
@@ -430,7 +431,7 @@ class _Surroundings:
 
 
 def fork_from_the_warm_server():
-    """Processes that this one starts come from the server that it came from."""
+    """All processes that this one starts come from the one fork server of the tests."""
     for server in (forking._server, forkserver._forkserver):
         vars(server).update(vars(forkserver._forkserver), ensure_running=lambda: None)
     multiprocessing.context._concrete_contexts["spawn"] = CONTEXT
@@ -443,6 +444,9 @@ def _as_main(argv, environment, outputs):
     if argv[0] == "-m":
         sys.argv = argv[1:]
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    elif argv[0] == "-c":
+        sys.argv, sys.modules["__main__"] = ["-c", *argv[2:]], types.ModuleType("__main__")
+        exec(argv[1], vars(sys.modules["__main__"]))
     else:
         sys.argv = argv
         runpy.run_path(argv[0], run_name="__main__")

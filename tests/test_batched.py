@@ -14,13 +14,13 @@ from harness import (
     ON_THE_RUNTIME,
     TORCHS,
     eventually,
+    forked,
     fragile_world,
     identity,
     kept,
     kill,
     large,
     live_bytes,
-    python,
     rpc,
     via_sync,
     world,
@@ -219,7 +219,7 @@ with memmap_rpc.workers(1) as [name]:
 
 
 def test_notebooks_function_is_batched_too():
-    assert python("-c", NOTEBOOK) == "[4, 4, 4, 4]\n"
+    assert forked("-c", NOTEBOOK).stdout == "[4, 4, 4, 4]\n"
 
 
 @batched(max_size=2, max_wait=DEADLINE)
@@ -301,10 +301,11 @@ def new_slow():
 def test_slow_batches_queue_no_more_than_the_limit_even_for_a_caller_that_retries(way):
     slow = via_sync(1, new_slow)
     slow.rpc_sync().__repr__()  # Torch's proxy now knows the type.
-    for _ in range(300):
+    for _ in range(450):
         with contextlib.suppress(RuntimeError):
             getattr(slow, way)(timeout=0.004).take(bytes(120_000))
-    assert len(via_sync(1, memmap_rpc.stats).calls) < 200
+    # The callee queues 16 MiB. If it is short of a core, as much again is in the ring by then.
+    assert len(via_sync(1, memmap_rpc.stats).calls) < 300
     via_sync(1, open_gate)
 
 

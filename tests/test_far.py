@@ -63,8 +63,9 @@ class Cluster:
         return puppets
 
     def slow_down(self, rate):
+        """The queue drops nothing, since TCP's waits after a loss can outlast a short heartbeat."""
         for host in self.hosts:
-            shape = f"qdisc add dev {INTERFACE} root tbf rate {rate} burst 64k latency 50ms"
+            shape = f"qdisc add dev {INTERFACE} root tbf rate {rate} burst 64k limit 8mb"
             subprocess.run(["tc", "-n", host, *shape.split()], check=True, timeout=DEADLINE)
 
     def set_link(self, how):

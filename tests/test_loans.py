@@ -373,6 +373,13 @@ def test_write_to_read_only_memory_raises(tmp_path):
         assert call(1, total, tensor) == WIDTH
         with pytest.raises(RuntimeError, match="read-only"):
             call(1, add_one, tensor)
+    holder = rpc.rpc_async(1, write_at_gate, (tensor,))  # It keeps their common copy in use.
+    with pytest.raises(RuntimeError, match="read-only"):
+        via_sync(1, add_one, tensor)
+    assert via_sync(1, total, tensor) == WIDTH
+    via_sync(1, open_gate, 1)
+    with pytest.raises(RuntimeError, match="read-only"):
+        holder.wait()
 
 
 def time_out(tensor, index=...):

@@ -14,6 +14,7 @@ from harness import (
     DEADLINE,
     MIB,
     add_one,
+    forked,
     fragile_world,
     identity,
     keep,
@@ -149,7 +150,8 @@ def serve(path):
 def test_functions_of_a_notebook_run_in_a_worker_that_never_saw_them(tmp_path):
     with processes() as start:
         server = start(serve, tmp_path / "store")
-        assert python("-c", NOTEBOOK, tmp_path / "store") == "6 8 tensor(10.)\n30 True\n"
+        printed = forked("-c", NOTEBOOK, tmp_path / "store").stdout
+        assert printed == "6 8 tensor(10.)\n30 True\n"
         succeed(server)
 
 

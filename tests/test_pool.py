@@ -168,7 +168,7 @@ int fallocate64(int fd, int mode, long at, long size) { return fallocate(fd, mod
 """
 WITHOUT_HOLES = """
 import memmap_rpc
-from memmap_rpc import _memory
+from memmap_rpc import _cli, _memory
 
 held = memmap_rpc.zeros(1000).add_(1)
 for size in (5000, 100_000, 5000, 1 << 24, 100_000):
@@ -178,6 +178,7 @@ for size in (5000, 100_000, 5000, 1 << 24, 100_000):
 del held
 _memory.settle()
 print(_memory.can_punch_holes(), memmap_rpc.stats().bytes_pooled)
+assert _cli.main(["doctor"]) == 0
 """
 
 
@@ -186,8 +187,8 @@ def test_pool_works_and_doctor_says_so_where_holes_cannot_be_punched(tmp_path):
     compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(compile_it, input=GVISOR, text=True, check=True, timeout=DEADLINE)
     environment = {**os.environ, "LD_PRELOAD": str(library)}
-    assert python("-c", WITHOUT_HOLES, env=environment) == "False 0\n"
-    assert "note  hole punching: refused" in python("-m", "memmap_rpc", "doctor", env=environment)
+    printed = python("-c", WITHOUT_HOLES, env=environment)
+    assert printed.startswith("False 0\n") and "note  hole punching: refused" in printed
 
 
 def copy_in_threads():

@@ -211,6 +211,8 @@ def write_back(list changes):
         for loan_id, start, stop, data, digests in changes:
             if (loan := in_flight.get(loan_id)) is not None:  # Or else the call has been given up.
                 if (problem := _write_back(loan, start, stop, data, digests)) is not None:
+                    if joinable.get((<Loan>loan).key) is loan:  # It has what the tensor has not.
+                        del joinable[(<Loan>loan).key]
                     shape = tuple(next(iter((<Loan>loan).holders.values()))[0].shape)
                     return f"Cannot write back a lent tensor of shape {shape}: {problem}"
     finally:
