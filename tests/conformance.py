@@ -1,9 +1,9 @@
 """Runs the RPC tests that ship in the torch wheel, on stock torch and then under memmap_rpc.
 
-Whatever passes on stock must pass in every other setting. In "replaced", `memmap_rpc.rpc` stands in
-for torch's RPC, and `exceptions.py` lists the tests that cannot apply to it. Without `-k`, it also
+Whatever passes on stock must pass in every other setting. In "replaced", `memmap_rpc.rpc` replaces
+torch's RPC, and `exceptions.py` lists the tests that cannot apply to it. Without `-k`, it also
 runs `libraries.py`. Usage: `make conformance`, or
- `make conformance ARGS="-k timeout --settings default"`.
+`make conformance ARGS="-k timeout --settings default"`.
 """
 
 import argparse

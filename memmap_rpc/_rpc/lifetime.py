@@ -40,7 +40,7 @@ def init_rpc(
     world_size: int | None = None,
     rpc_backend_options: Any = None,
 ) -> None:
-    """Join a group, or take the place of a dead worker in one. The sharing rule is on.
+    """Join a group, or take the place of a dead worker in one.
 
     Args:
         name: This worker's name, which no living member may have.
