@@ -184,9 +184,11 @@ def test_stats_list_the_calls_that_have_not_ended():
 def test_profiler_has_an_event_for_each_call():
     with torch.profiler.profile(acc_events=True) as profile:
         via_sync(1, open_gate)
+        rpc.rpc_async(1, open_gate).wait()
         rpc.remote(1, open_gate).to_here()
     assert [event.name for event in profile.events() if event.name.startswith("memmap_rpc")] == [
-        f"memmap_rpc::{how}#open_gate(worker0 -> worker1)" for how in ("rpc_sync", "remote")
+        f"memmap_rpc::{how}#open_gate(worker0 -> worker1)"
+        for how in ("rpc_sync", "send", "remote")
     ]
 
 

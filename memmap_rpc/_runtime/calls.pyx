@@ -26,7 +26,9 @@ from memmap_rpc._runtime.refs cimport Ref, new_ref
 
 cdef int CALL = kinds.CALL, ASYNC_CALL = kinds.ASYNC_CALL, REMOTE = kinds.REMOTE
 cdef int FETCH = kinds.FETCH, TRACED = kinds.TRACED, ELSEWHERE = kinds.ELSEWHERE
-cdef dict EVENTS = {CALL: "rpc_sync", ASYNC_CALL: "rpc_async", REMOTE: "remote"}
+# The profiler's event for `rpc_async` covers only the sending. Torch's, under that name, would last
+# until the reply.
+cdef dict EVENTS = {CALL: "rpc_sync", ASYNC_CALL: "send", REMOTE: "remote"}
 cdef object is_profiling = private.is_profiling
 cdef double UNSET = UNSET_TIMEOUT
 

@@ -1,5 +1,6 @@
 """TorchRL: a replay buffer that lives in another worker."""
 
+import logging
 import os
 import sys
 
@@ -11,6 +12,7 @@ from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer, Sample
 
 
 def new_buffer():
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # Its lines have the time in them.
     sampler = SamplerWithoutReplacement(shuffle=False)
     return RemoteTensorDictReplayBuffer(storage=LazyTensorStorage(8), sampler=sampler)
 
