@@ -161,9 +161,8 @@ def main():
     os.environ["MEMMAP_RPC_KEY"] = "conformance"  # Or a dynamic group would make a file for one.
     # Some tests call a worker as soon as their own init_process_group returns, and expect its too.
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
-    CONTEXT.set_forkserver_preload(
-        [rpc_utils.__name__, memmap_rpc._torch_rpc.lifetime.__name__, substitutes.__name__]
-    )
+    modules = rpc_utils, memmap_rpc._torch_rpc.lifetime, substitutes
+    CONTEXT.set_forkserver_preload(["memmap_rpc._util.preload", *(m.__name__ for m in modules)])
     tests = [
         f"{suite}.{name}"
         for suite, cls in SUITES.items()

@@ -25,6 +25,7 @@ def pytest_configure(config):
 # Every worker is forked from a server that has these loaded, so a world starts in half a second.
 multiprocessing.set_forkserver_preload(
     [
+        "memmap_rpc._util.preload",
         "memmap_rpc._launch",
         "memmap_rpc._torch_rpc.lifetime",
         "memmap_rpc.collectives",

@@ -40,6 +40,7 @@ gc.freeze()  # Or each collection in a forked worker would visit, and so copy, a
 
 DEADLINE = 90
 EXAMPLES = Path(__file__).parent.parent / "examples"
+QUICK_START = Path(__file__).parent / "startup" / "sitecustomize.py"
 MIB = 1 << 20
 ARENA_HEADER = 16 * MIB + (64 << 10)
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -383,9 +384,15 @@ def free_port():
     raise AssertionError("no port is free")
 
 
-def python(*args, timeout=DEADLINE, **options):
-    """What a new interpreter prints. Importing torch takes it seconds, so prefer `forked`."""
-    command = [sys.executable, *map(str, args)]
+def python(*args, timeout=DEADLINE, is_quick=True, **options):
+    """What a new interpreter prints. Importing torch takes it seconds, so prefer `forked`.
+
+    If it `is_quick`, it seldom collects garbage.
+    """
+    command, environment = [sys.executable, *map(str, args)], options.get("env") or os.environ
+    if is_quick:
+        folders = filter(None, [environment.get("PYTHONPATH"), str(QUICK_START.parent)])
+        options["env"] = {**environment, "PYTHONPATH": os.pathsep.join(folders)}
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout

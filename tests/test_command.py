@@ -7,7 +7,17 @@ import re
 import sys
 
 import pytest
-from harness import DEADLINE, EXAMPLES, LOOPBACK, forked, free_port, processes, python, succeed
+from harness import (
+    DEADLINE,
+    EXAMPLES,
+    LOOPBACK,
+    QUICK_START,
+    forked,
+    free_port,
+    processes,
+    python,
+    succeed,
+)
 
 from memmap_rpc._bench import report, timing
 from memmap_rpc._bench.plan import Plan, Row, ranked
@@ -221,7 +231,7 @@ else:
 )
 def test_run_reaches_the_children_of_an_unmodified_program(tmp_path, flags, values):
     (tmp_path / "program.py").write_text(UNMODIFIED)
-    (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")
+    (tmp_path / "sitecustomize.py").write_text(QUICK_START.read_text() + "OWNER = 'the user'")
     command = ["-m", "memmap_rpc", "run", *flags, tmp_path / "program.py"]
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(tmp_path)}
     printed = python(*command, "--mode", tmp_path / "meet", env=environment)

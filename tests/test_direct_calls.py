@@ -284,7 +284,7 @@ def ends_of(data):
 @world(routes=ON_THE_RUNTIME)
 def test_a_gigabyte_of_plain_bytes():
     size, before = 10**9, memmap_rpc.stats().direct_calls
-    assert via_sync(1, ends_of, b"ab".ljust(size - 2, b"\0") + b"yz") == (
+    assert via_sync(1, ends_of, bytes(size - 4).join([b"ab", b"yz"])) == (
         size,
         b"ab",
         b"yz",

@@ -69,7 +69,7 @@ def loaded(tensor):
 
 
 def values(tensor):
-    return tensor.unique().tolist()
+    return tensor.flatten().unique_consecutive().unique().tolist()  # Sorting them all is slow.
 
 
 def through_data(x):

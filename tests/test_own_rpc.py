@@ -13,6 +13,7 @@ from harness import (
     CALLS,
     DEADLINE,
     MIB,
+    QUICK_START,
     add_one,
     forked,
     fragile_world,
@@ -254,7 +255,7 @@ if __name__ == "__main__":
 
 @pytest.fixture
 def without_torch_rpc(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(REMOVAL)
+    (tmp_path / "sitecustomize.py").write_text(QUICK_START.read_text() + REMOVAL)
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
 
 

@@ -187,8 +187,7 @@ def test_profiler_has_an_event_for_each_call():
         rpc.rpc_async(1, open_gate).wait()
         rpc.remote(1, open_gate).to_here()
     assert [event.name for event in profile.events() if event.name.startswith("memmap_rpc")] == [
-        f"memmap_rpc::{how}#open_gate(worker0 -> worker1)"
-        for how in ("rpc_sync", "send", "remote")
+        f"memmap_rpc::{how}#open_gate(worker0 -> worker1)" for how in ("rpc_sync", "send", "remote")
     ]
 
 

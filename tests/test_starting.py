@@ -148,7 +148,8 @@ def test_workers_end_with_their_parent_and_leave_no_file(ending, tmp_path):
         if ending is signal.SIGINT:
             succeed(parent)
         eventually(lambda: not any(is_alive(worker) for worker in workers))
-    assert set(os.listdir("/dev/shm")) <= files
+    new = set(os.listdir("/dev/shm")) - files  # Those of tests that run beside this one go again.
+    eventually(lambda: not new & set(os.listdir("/dev/shm")), DEADLINE)
 
 
 def is_alive(process):
@@ -462,4 +463,4 @@ print("exits")
 
 
 def test_interpreter_exits_during_calls(tmp_path):
-    assert python("-c", EXIT_DURING_CALLS, tmp_path / "rendezvous") == "exits\n"
+    assert python("-c", EXIT_DURING_CALLS, tmp_path / "rendezvous", is_quick=False) == "exits\n"

@@ -20,7 +20,8 @@ _with_our_server = types.SimpleNamespace(
 def start_server(module: str) -> None:
     """It imports `module`, and those that the program has asked of the standard server."""
     asked = vars(forkserver)["_forkserver"]._preload_modules
-    _server.set_forkserver_preload([name for name in (*asked, module) if name != "__main__"])
+    names = *asked, "memmap_rpc._util.preload", module
+    _server.set_forkserver_preload([name for name in names if name != "__main__"])
     _server.ensure_running()
 
 
