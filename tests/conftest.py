@@ -10,6 +10,8 @@ pytest.register_assert_rewrite("harness")
 
 torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
 
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Its idle threads would spin on the other tests' cores.
+
 # What the oldest and the newest torch make every worker say once. All else on stderr is a failure.
 EXPECTED = ("torch.distributed.rpc is deprecated", "Guards may run slower on Python 3.13.0")
 if torch.__version__ < "2.13":  # It says this even of a tensor whose checks are explicit.

@@ -12,6 +12,7 @@ from harness import (
     EXAMPLES,
     LOOPBACK,
     QUICK_START,
+    fork_from_the_warm_server,
     forked,
     free_port,
     processes,
@@ -78,6 +79,7 @@ def test_bare_bench_is_a_short_table_that_starts_with_the_reference_program(capf
 
 
 def one_rank(argv):
+    fork_from_the_warm_server()
     sys.exit(main(argv))
 
 

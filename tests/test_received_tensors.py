@@ -134,6 +134,7 @@ def add_to_all(tensors, queue):
 
 @world(routes=ON_THE_RUNTIME)
 def test_multiprocessing_shares_without_moving_the_memory():
+    fork_from_the_warm_server()
     tensors, queue = list(received()), CONTEXT.Queue()
     addresses = [memmap_rpc.is_shared(tensor) and tensor.data_ptr() for tensor in tensors]
     with processes() as start:

@@ -226,6 +226,17 @@ def label_of(rref):
     return rref.to_here().label, rref.owner().name, rref.confirmed_by_owner()
 
 
+def many_rrefs():
+    return [rpc.RRef([number]) for number in range(60)]
+
+
+@fragile_world(3, routes=["direct"])
+def test_stopped_owner_does_not_hold_up_a_call_once_for_each_of_its_rrefs():
+    rrefs = via_sync(1, many_rrefs)
+    suspend(via_sync(1, os.getpid))
+    assert rpc.rpc_sync(2, len, (rrefs,), timeout=30) == 60
+
+
 def anything_alive():
     return any(via_sync(rank, labels_alive) for rank in range(3))
 

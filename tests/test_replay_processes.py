@@ -187,7 +187,7 @@ def test_writer_stopped_in_mid_copy_blocks_nobody_and_tears_nothing_when_it_wake
     with processes() as start:
         writer = start(signal_in_mid_copy, buffer, signal.SIGSTOP, tmp_path)
         eventually(lambda: psutil.Process(writer.pid).status() == "stopped")
-        for first in range(200, 300, 5):  # Many laps of the ring.
+        for first in range(200, 300, 5):  # Each slot is reused many times.
             keys = buffer.extend(batch(first, 5), priority=1, timeout=0)
             assert buffer.update_priority(keys, 2) == 5
             assert_whole(buffer.sample(50, timeout=0))

@@ -7,7 +7,15 @@ import time
 
 import psutil
 import pytest
-from harness import CONTEXT, DEADLINE, die, eventually, processes, succeed
+from harness import (
+    CONTEXT,
+    DEADLINE,
+    die,
+    eventually,
+    fork_from_the_warm_server,
+    processes,
+    succeed,
+)
 
 import memmap_rpc
 from memmap_rpc import rpc
@@ -65,6 +73,7 @@ def test_worker_that_has_returned_and_is_serving_comes_back_too():
 
 
 def use_workers():
+    fork_from_the_warm_server()
     with memmap_rpc.workers(2, restarts=1) as names:
         assert names == ["worker1", "worker2"] and rpc.get_worker_info().name == "worker0"
         assert rpc.rpc_sync(names[0], lambda: rpc.rpc_sync(0, os.getpid)) == os.getpid()
@@ -91,6 +100,7 @@ def kill_and_return(rank):
 
 
 def kill_at_the_end():
+    fork_from_the_warm_server()
     for pause in (0, 0.002, 0.01):
         with memmap_rpc.workers(1, restarts=1):
             kill_and_return(0)

@@ -41,7 +41,7 @@ def machine() -> Machine:
     }
 
 
-def print_table(host: Machine, rows: list[Row]) -> None:
+def print_table(system: Machine, rows: list[Row]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 120
@@ -49,15 +49,15 @@ def print_table(host: Machine, rows: list[Row]) -> None:
         console.print(_summary_table(summary), "")
     if details := [row for row in rows if row.case != "summary"]:
         console.print(_full_table(details))
-    versions = ", ".join(f"{name} {host[name]}" for name in list(host)[:5])
-    console.print(f"{versions}\n{host['cores']} cores ({host['cpu']}), load {host['load']}")
+    versions = ", ".join(f"{name} {system[name]}" for name in list(system)[:5])
+    console.print(f"{versions}\n{system['cores']} cores ({system['cpu']}), load {system['load']}")
 
 
-def publish(host: Machine, rows: list[Row], path: str | None = None) -> None:
+def publish(system: Machine, rows: list[Row], path: str | None = None) -> None:
     """How each script in `benchmarks` ends."""
-    print_table(host, rows)
+    print_table(system, rows)
     if path:
-        Path(path).write_text(as_json(host, rows))
+        Path(path).write_text(as_json(system, rows))
 
 
 def _new_table() -> Table:
@@ -93,9 +93,9 @@ def _full_table(rows: list[Row]) -> Table:
     return table
 
 
-def as_json(host: Machine, rows: list[Row]) -> str:
+def as_json(system: Machine, rows: list[Row]) -> str:
     results = [dataclasses.asdict(row) for row in rows]
-    return json.dumps({"machine": host, "results": results}, indent=1) + "\n"
+    return json.dumps({"machine": system, "results": results}, indent=1) + "\n"
 
 
 def as_csv(_: Machine, rows: list[Row]) -> str:

@@ -16,12 +16,14 @@ _wrote_to_copy: set[str] = set()
 def warn_of_write(reason: Reason, func: Any, args: Sequence[Any]) -> None:
     if (name := _name(func, args)) not in _wrote_to_copy:
         _wrote_to_copy.add(name)
-        warnings.warn(
+        code = getattr(func, "__code__", None)
+        warnings.warn_explicit(
             f"{name} wrote to an argument that was sent as a copy, because {reason.value}: "
             "the caller will not see the change. Send memmap_rpc.share(tensor) to share "
             "it, or by_value(tensor) if a copy is intended.",
             SharingWarning,
-            stacklevel=1,
+            *((code.co_filename, code.co_firstlineno) if code else (name, 0)),
+            module=__name__,
         )
 
 

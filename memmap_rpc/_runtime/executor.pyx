@@ -124,7 +124,7 @@ cdef class Executor:
         """Raises RuntimeError if no thread can be had."""
         timer.start()
         self.free += 1
-        start_thread("worker", self._work)
+        start_thread("executor", self._work)
 
     def close(self):
         """The threads end once they have run the tasks that are queued."""
@@ -394,7 +394,7 @@ cdef class Executor:
     cdef recruit(self):
         self.free += 1
         try:
-            start_thread("worker", self._work)
+            start_thread("executor", self._work)
         except RuntimeError:  # The process is out of threads. Go on with those that there are.
             self.free -= 1
             if not self.will_recruit:

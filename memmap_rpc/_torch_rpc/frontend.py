@@ -52,11 +52,12 @@ class TorchFrontend(Frontend):
 
     def await_refs(self, refs: Sequence[Any]) -> None:
         """Torch holds a call back until the owners of its RRefs have confirmed them."""
-        for rref in refs if self._unconfirmed else ():
+        if not self._unconfirmed:
+            return
+        deadline = deadlines.after(_CONFIRMATION_SECONDS)
+        for rref in refs:
             if rref in self._unconfirmed:
-                deadlines.poll_until(
-                    rref.confirmed_by_owner, deadlines.after(_CONFIRMATION_SECONDS)
-                )
+                deadlines.poll_until(rref.confirmed_by_owner, deadline)
                 self._unconfirmed.discard(rref)
 
     def fetch_elsewhere(self, ref: Ref, timeout: float) -> Any:
