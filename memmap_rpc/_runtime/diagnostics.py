@@ -22,7 +22,8 @@ def warn_of_write(reason: Reason, func: Any, args: Sequence[Any]) -> None:
             "the caller will not see the change. Send memmap_rpc.share(tensor) to share "
             "it, or by_value(tensor) if a copy is intended.",
             SharingWarning,
-            *((code.co_filename, code.co_firstlineno) if code else (name, 0)),
+            code.co_filename if code else name,
+            code.co_firstlineno if code else 0,
             module=__name__,
         )
 
