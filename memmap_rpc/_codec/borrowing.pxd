@@ -11,7 +11,7 @@ cdef class Borrowed:
     cdef Way way
     cdef object storage
     cdef Place place
-    cdef Region region  # None if it came by value.
+    cdef Region region  # None if it came in the message.
     cdef size_t address, nbytes
     cdef Digest* digests  # Of a copy's chunks, as they arrived.
     cdef bytearray own_digests

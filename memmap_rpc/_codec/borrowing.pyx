@@ -6,7 +6,7 @@ from memmap_rpc import _memory as memory
 from memmap_rpc.errors import SharingError
 
 from memmap_rpc._codec.buffers cimport malformed
-from memmap_rpc._codec.loans cimport BY_VALUE, DIRECT, MIRROR, digests_at, mirror_size
+from memmap_rpc._codec.loans cimport SENT, IN_PLACE, MIRROR, digests_at, mirror_size
 from memmap_rpc._memory cimport pages
 from memmap_rpc._memory.arena cimport CLAIMED, PARTED, Arena
 from memmap_rpc._memory.pages cimport CHUNK, chunks_in, differ
@@ -22,7 +22,7 @@ cdef Borrowed borrow_region(uint64_t id, Way way, Region region, size_t nbytes):
         malformed("its pieces do not match its handles")
     cdef Arena arena = <Arena>region.segment
     # Keeping it makes its addresses private, so they must be those of no other region.
-    if way == DIRECT or arena.marks(arena.seat)[region.slot] > 1:
+    if way == IN_PLACE or arena.marks(arena.seat)[region.slot] > 1:
         region.open_window()
     region.nbytes, region.loans = nbytes, 1
     cdef Borrowed borrowed = _new(id, way, storage_in(region, LENT), region.address, nbytes)
@@ -32,7 +32,7 @@ cdef Borrowed borrow_region(uint64_t id, Way way, Region region, size_t nbytes):
 
 cdef Borrowed borrow_value(uint64_t id, storage):
     new_place(storage, None, LENT)
-    cdef Borrowed borrowed = _new(id, BY_VALUE, storage, storage.data_ptr(), storage.nbytes())
+    cdef Borrowed borrowed = _new(id, SENT, storage, storage.data_ptr(), storage.nbytes())
     borrowed.own_digests = _digests_of(borrowed.address, borrowed.nbytes)
     borrowed.digests = <Digest*><char*>borrowed.own_digests
     return borrowed
@@ -67,7 +67,7 @@ cdef class Borrowed:
         cdef tuple change = None
         if has_moved:
             is_written = is_written or self.differs_where_it_is_now()
-        elif self.way == BY_VALUE:
+        elif self.way == SENT:
             change = self.changes()
         self.tensors = self.storage = None
         self.place.role = PRIVATE
@@ -83,7 +83,8 @@ cdef class Borrowed:
                     change = self.id, 0, self.nbytes, None, None
             if self.place.region is not None:  # Its storage lives on.
                 add64(&record.keeps, 1)
-                is_needed = change is not None or self.way == DIRECT  # By the lender, as it is now.
+                # By the lender, as it is now.
+                is_needed = change is not None or self.way == IN_PLACE
                 if is_needed or not replace64(&record.terms, 0, CLAIMED):
                     self.region.part(True)
             self.region.loans, self.region = 0, None
@@ -98,7 +99,7 @@ cdef class Borrowed:
         if self.storage.nbytes() != self.nbytes:
             return True
         now = _digests_of(self.storage.data_ptr(), self.nbytes)
-        if self.way == BY_VALUE:
+        if self.way == SENT:
             return now != self.own_digests
         return now != _digests_of(self.address, self.nbytes)
 

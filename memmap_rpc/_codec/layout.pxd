@@ -32,7 +32,7 @@ cdef enum:  # The source of a piece.
     BROUGHT  # In a tensor that another transport brings.
     SNAPSHOT
     SHARED
-    DIRECT  # The lender's own memory.
+    IN_PLACE  # The lender's own memory.
     MIRROR  # A lent copy, which its digests follow.
 
 

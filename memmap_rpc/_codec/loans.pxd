@@ -1,8 +1,8 @@
 # The two sides of a loan within a host meet in three words of its block's slot:
 #
 # - `terms` has the flags JOINED, CLAIMED and PARTED.
-# - `writes` counts, for a direct loan, the calls whose function changed the tensor's version. For a
-#   mirror, it counts the write-backs that have begun.
+# - `writes` counts, for a loan in place, the calls whose function changed the tensor's version. For
+#   a mirror, it counts the write-backs that have begun.
 # - `keeps` counts the calls whose callee kept the tensor.
 #
 # A mirror has the digests of its chunks behind its data.
@@ -17,9 +17,9 @@ from memmap_rpc._memory.storage cimport Place
 
 
 cdef enum Way:
-    DIRECT
+    IN_PLACE
     MIRROR
-    BY_VALUE
+    SENT
 
 
 cdef inline size_t digests_at(size_t nbytes) noexcept:
@@ -36,8 +36,8 @@ cdef class Loan(Merger):
     cdef object storage, key
     cdef Place place
     cdef Use use
-    cdef Region block  # What the callee is sent, unless the loan is by value.
-    cdef Region home  # The storage's own region, if the loan is direct.
+    cdef Region block  # What the callee is sent, unless the copy is in the message.
+    cdef Region home  # The storage's own region, if the loan is in place.
     cdef char* theirs  # The callee's bytes, if they are here and are not the lender's too.
     cdef Digest* digests  # Of the chunks, as both sides last had them.
     cdef bytearray own_digests
@@ -45,7 +45,7 @@ cdef class Loan(Merger):
     cdef dict holders  # For each call that has this loan, its tensors.
     cdef bint is_spoiled  # A call that was given up may still write to these bytes.
 
-    cdef begin_direct(self)
+    cdef begin_in_place(self)
     cdef begin_mirror(self)
     cdef bint join(self, Loan other) except -1
     cdef end(self, holder, bint is_answered)

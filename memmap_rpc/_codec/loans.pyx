@@ -1,13 +1,13 @@
 """The lender's side of loans. A loan is one range of a storage, and goes in one of three ways.
 
-- *Direct*: the storage has been moved into shared memory, and the callee works on it there.
+- *In place*: the storage has been moved into shared memory, and the callee works on it there.
 - As a *mirror*: the callee works on a copy in shared memory, and what it changed is written back
   before the call ends. Calls that are in flight with the same bytes have one mirror.
-- *By value*: the same, but the copy and the changes travel in messages.
+- *Sent*: the same, but the copy and the changes travel in messages.
 
 The way changes only the speed. A move costs about as much as one mirror of the whole storage, and
-a callee that keeps a direct loan pays for about eight. So each storage has a `credit`, in bytes. It
-earns it by mirrors that were not kept, and it is moved once the credit covers its size.
+a callee that keeps a loan in place pays for about eight. So each storage has a `credit`, in bytes.
+It earns it by mirrors that were not kept, and it is moved once the credit covers its size.
 
 The GIL is the only lock here: only the first copy into a mirror lets go of it. The collector is
 off while a loan ends or is written back, since a destructor could let another thread in.
@@ -54,8 +54,8 @@ cdef move_if_due(storage, list tensors):
 
 @cython.no_gc
 cdef class Loan(Merger):
-    cdef begin_direct(self):
-        self.way, self.home = DIRECT, self.place.region
+    cdef begin_in_place(self):
+        self.way, self.home = IN_PLACE, self.place.region
         self.block = self.home.within(<size_t>self.target - self.home.address, self.nbytes)
         self.writes, self.keeps = self.block.record().writes, self.block.record().keeps
         self.home.loans += 1
@@ -86,7 +86,7 @@ cdef class Loan(Merger):
         if not is_answered:
             self.abandon()
         tensors = self.holders.pop(holder)
-        if self.way == DIRECT:
+        if self.way == IN_PLACE:
             self.home.loans -= 1
             if load64(&self.block.record().writes) != self.writes:
                 private.increment_version(tensors)
@@ -106,14 +106,14 @@ cdef class Loan(Merger):
         cdef Loan other
         cdef uint64_t* terms
         self.is_spoiled = True
-        if self.way != DIRECT:
+        if self.way != IN_PLACE:
             return
         terms = &self.block.record().terms
         if not load64(terms) & PARTED:
             add64(terms, PARTED)
             full_fence()
             self.home.part(False)
-        # The storage's other direct loans are mirrors from here on, with the block as the copy.
+        # The storage's other loans in place are mirrors from here on, with the block as the copy.
         for other in in_flight.values():
             if other.home is self.home and other is not self:
                 other.is_spoiled |= other.overlaps(self)
@@ -161,19 +161,19 @@ cdef class Loans:
             self.each.append(other)
             return other
         loan.id = loans_made = loans_made + 1
-        loan.storage, loan.way, loan.holders = storage, BY_VALUE, {holder: tensors}
+        loan.storage, loan.way, loan.holders = storage, SENT, {holder: tensors}
         loan.place = place_of(storage) or new_place(storage, None, PRIVATE)
         loan.use = use(<size_t>loan.target, stop - start)
-        if is_near and compact is None and _lends_directly(loan.place):
-            loan.begin_direct()
+        if is_near and compact is None and _lends_in_place(loan.place):
+            loan.begin_in_place()
         for other in in_flight.values():  # Where two loans may write, a merge needs the old bytes.
-            if other.overlaps(loan) and not (other.way == loan.way == DIRECT):
-                (other if loan.way == DIRECT else loan).save_original()
-        if loan.has_gaps and loan.way != DIRECT:
+            if other.overlaps(loan) and not (other.way == loan.way == IN_PLACE):
+                (other if loan.way == IN_PLACE else loan).save_original()
+        if loan.has_gaps and loan.way != IN_PLACE:
             loan.save_original()
         in_flight[loan.id] = loan
         self.each.append(loan)
-        if is_near and loan.way != DIRECT:
+        if is_near and loan.way != IN_PLACE:
             loan.begin_mirror()
         return loan
 
@@ -194,7 +194,7 @@ cdef class Loans:
                 PyGC_Enable()
 
 
-cdef bint _lends_directly(Place place) noexcept:
+cdef bint _lends_in_place(Place place) noexcept:
     if place.region is None or place.role != PRIVATE or place.region.is_parted:
         return False
     return place.credit > 0 or place.region.loans > 0
@@ -203,7 +203,7 @@ cdef bint _lends_directly(Place place) noexcept:
 def write_back(list changes):
     """Take in what a callee has changed. Returns None, or else why that could not be done.
 
-    Each change has a loan's id and a range of its bytes. One by value also has those bytes, and the
+    Each change has a loan's id and a range of its bytes. A sent one also has those bytes, and the
     digests that their chunks had on arrival.
     """
     cdef bint was_collecting = PyGC_Disable()
@@ -230,7 +230,7 @@ cdef str _write_back(Loan loan, size_t start, size_t stop, data, bytes digests):
     cdef Loan other
     cdef const char* theirs = loan.theirs + start
     cdef Digest* known = loan.digests + start // CHUNK
-    if loan.way == DIRECT and _has_moved(loan):
+    if loan.way == IN_PLACE and _has_moved(loan):
         return MOVED
     if start % CHUNK or not start < stop <= loan.nbytes or (data is None) == (loan.theirs == NULL):
         return "the callee named bytes that it was not lent."
@@ -249,7 +249,7 @@ cdef str _write_back(Loan loan, size_t start, size_t stop, data, bytes digests):
     if _has_moved(loan):
         return MOVED
     for other in in_flight.values():
-        if other is not loan and other.way != DIRECT and other.overlaps(loan):
+        if other is not loan and other.way != IN_PLACE and other.overlaps(loan):
             other.save_original()
     problem = loan.merge(theirs, known, start, stop)
     for tensors in loan.holders.values():

@@ -247,7 +247,7 @@ cdef class _Packer:
             raise NoRoomForCopyError(*error.args) from None
         owner = storage if loan.original is None else loan.original
         if is_near:
-            source = layout.DIRECT if loan.way == loans.DIRECT else layout.MIRROR
+            source = layout.IN_PLACE if loan.way == loans.IN_PLACE else layout.MIRROR
             index = self.add_region(loan.block, source)
             self.weight += loan.nbytes if loan.way == loans.MIRROR else 0
         elif self.may_copy:

@@ -233,8 +233,8 @@ cdef class Delivery:
             region = self.handles[piece.position].claim()
         else:
             malformed("a piece has an unknown source or handle")
-        if piece.source >= layout.DIRECT:
-            way = loans.DIRECT if piece.source == layout.DIRECT else loans.MIRROR
+        if piece.source >= layout.IN_PLACE:
+            way = loans.IN_PLACE if piece.source == layout.IN_PLACE else loans.MIRROR
             borrowed = borrow_region(piece.loan, way, region, piece.nbytes)
         elif region is not None:
             if region.nbytes != piece.nbytes:
