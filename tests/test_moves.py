@@ -1,7 +1,9 @@
 """A storage is moved into shared memory only where no write to it can be lost."""
 
+import _thread
 import contextlib
 import ctypes
+import gc
 import hashlib
 import queue
 import threading
@@ -12,7 +14,18 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEADLINE, MIB, eventually, group, moving, total, via_sync, world
+from harness import (
+    DEADLINE,
+    MIB,
+    eventually,
+    group,
+    moving,
+    processes,
+    succeed,
+    total,
+    via_sync,
+    world,
+)
 
 import memmap_rpc
 from memmap_rpc import is_shared, share
@@ -195,3 +208,25 @@ def test_reader_of_a_moved_storages_old_buffer_still_reads_true_data():
     eventually(lambda: share(tensor) is not None and is_shared(tensor))
     assert private_bytes() < before - 48 * MIB
     assert np.array_equal(np.frombuffer(old, np.int32), np.arange(16 * MIB))
+
+
+def share_while_collections_start_threads():
+    def start_a_thread(*_):
+        if threading.current_thread() is threading.main_thread():
+            _thread.start_new_thread(int, ())
+
+    done = threading.Event()
+    for _ in range(30):  # Listing their frames makes enough objects to set off a collection.
+        threading.Thread(target=done.wait, args=(DEADLINE,)).start()
+    gc.callbacks.append(start_a_thread)
+    gc.set_threshold(10)
+    assert share(torch.ones(4)).sum() == 4
+    gc.callbacks.clear()
+    done.set()
+
+
+@moving
+def test_collection_during_the_look_at_other_threads_does_not_deadlock():
+    """A thread that starts needs the lock that Python holds while it lists the threads' frames."""
+    with processes() as start:
+        succeed(start(share_while_collections_start_threads))

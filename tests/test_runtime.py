@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
+import queue
 import resource
 import signal
 import socket
@@ -220,6 +222,18 @@ def test_destructor_of_a_dropped_value_holds_up_no_call(peer):
 
 def values_owned():
     return len(here["runtime"].table)
+
+
+def run_callbacks_that_are_nearly_due():
+    ran = queue.SimpleQueue()
+    for number in range(5000):
+        timer.call_later(number % 100 * 1e-6, functools.partial(ran.put, number))
+        assert ran.get(timeout=20) == number
+
+
+def test_timer_never_sleeps_through_a_callback_that_is_nearly_due():
+    with processes() as start:  # Where nothing else wakes the timer.
+        succeed(start(run_callbacks_that_are_nearly_due))
 
 
 def test_drops_are_sent_even_if_the_timer_overtakes_the_thread_that_set_it(caller, monkeypatch):

@@ -103,9 +103,23 @@ cdef bint _is_unused(size_t address, size_t nbytes) noexcept:
     return True
 
 
+cdef dict _frames():
+    """Before 3.12, Python can collect garbage while it has its list of threads locked.
+
+    A destructor may then let in a thread that starts or ends, which waits for that lock with the
+    GIL, and so stops the process for good.
+    """
+    cdef bint was_collecting = PyGC_Disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            PyGC_Enable()
+
+
 cdef bint _others_wait() except -1:
     cdef unsigned long own = PyThread_get_thread_ident()
-    for thread, frame in (<dict>sys._current_frames()).items():
+    for thread, frame in _frames().items():
         if thread != own and thread not in resting:
             if not verdicts.get((frame.f_code, frame.f_lasti)):
                 return False
@@ -135,7 +149,7 @@ cdef bint move(storage, list only_users, Role role) except -1:
 
     With `only_users`, the storage must have no others. May raise OutOfMemoryError.
     """
-    threads.judge_threads()
+    threads.judge_threads(_frames())
     if not _is_proven(storage, only_users):
         return False
     cdef size_t address = storage.data_ptr(), nbytes = storage.nbytes()
@@ -212,7 +226,7 @@ def rebind(list copies, list aliases, double deadline):
     """
     cdef bint was_collecting
     while True:
-        threads.judge_threads()
+        threads.judge_threads(_frames())
         was_collecting = PyGC_Disable()
         try:
             if all([_is_proven(source, None) for source, _ in copies]):

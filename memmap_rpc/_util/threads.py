@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 # The ids of threads that are in the library's compiled code, and at work on no tensor.
@@ -34,12 +34,12 @@ def start_thread(role: str, target: Callable[..., object], *args: Any) -> thread
     return thread
 
 
-def judge_threads() -> None:
+def judge_threads(frames: dict[int, FrameType]) -> None:
     """Add to `verdicts` the instruction that each thread is at."""
     if len(verdicts) > _MAX_VERDICTS:
         verdicts.clear()
     own = threading.get_ident()
-    for thread, frame in list(sys._current_frames().items()):
+    for thread, frame in frames.items():
         place = frame.f_code, frame.f_lasti
         if thread != own and thread not in resting and place not in verdicts:
             verdicts[place] = _is_wait(

@@ -5,11 +5,11 @@ signal handler can run in any bytecode, and a destructor would swallow the Keybo
 raises.
 """
 
+import collections
 import heapq
 import itertools
 import logging
 import os
-import queue
 import sys
 import threading
 import time
@@ -20,11 +20,17 @@ _log = logging.getLogger("memmap_rpc")
 
 
 cdef class _Timer:
-    cdef object inbox, order
+    # Not a SimpleQueue. If the timeout of its `get` ends within microseconds, it can wait for ever.
+    cdef object inbox, bell, order
     cdef bint is_started
 
     def __cinit__(self):
-        self.inbox, self.order = queue.SimpleQueue(), itertools.count()
+        self.inbox, self.bell, self.order = collections.deque(), threading.Lock(), itertools.count()
+
+    cdef put(self, double moment, callback):
+        self.inbox.append((moment, next(self.order), callback))
+        if self.bell.locked():  # Or else the thread is about to look.
+            self.bell.release()
 
     cdef start(self):
         if not (self.is_started or sys.is_finalizing()):
@@ -39,16 +45,16 @@ cdef class _Timer:
         due = []
         resting.add(threading.get_ident())
         while True:
-            wait = min(max(0.0, due[0][0] - time.monotonic()), 3600.0) if due else None
+            while self.inbox:
+                heapq.heappush(due, self.inbox.popleft())
+            wait = min(due[0][0] - time.monotonic(), 3600.0) if due else 3600.0
+            if wait > 0:
+                self.bell.acquire(timeout=wait)
+                continue
             try:
-                heapq.heappush(due, self.inbox.get(timeout=wait))
-            except queue.Empty:
-                pass
-            while due and due[0][0] <= time.monotonic():
-                try:
-                    heapq.heappop(due)[2]()
-                except Exception:
-                    _log.exception("A background callback of memmap_rpc failed")
+                heapq.heappop(due)[2]()
+            except Exception:
+                _log.exception("A background callback of memmap_rpc failed")
 
 
 cdef _Timer _timer = _Timer()
@@ -62,7 +68,7 @@ def start():
 
 def call_later(double delay, callback):
     """Run `callback`, which must not block, after `delay` seconds. Safe inside a destructor."""
-    _timer.inbox.put((monotonic() + delay, next(_timer.order), callback))
+    _timer.put(monotonic() + delay, callback)
     try:
         _timer.start()
     except RuntimeError:  # There is no thread to be had just now. The next callback tries again.

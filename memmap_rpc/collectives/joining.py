@@ -35,7 +35,7 @@ def connect(
     store = dist.PrefixStore("memmap_rpc", store)
     host = net.host_id() if share_memory else str(rank)
     address = f"memmap_rpc/rank/{secrets.token_hex(16)}"
-    arrivals: queue.SimpleQueue[net.Connection] = queue.SimpleQueue()
+    arrivals: queue.Queue[net.Connection] = queue.Queue()
     with contextlib.closing(net.Listener(address, arrivals.put)):
         own = share_memory, host, address
         name, cards = net.swap_cards(store, rank, own, labels, timeout, give_up.is_set)
@@ -61,7 +61,7 @@ def connect(
 def _connect_all(
     rank: int,
     addresses: dict[int, str],
-    arrivals: queue.SimpleQueue[net.Connection],
+    arrivals: queue.Queue[net.Connection],
     deadline: float,
 ) -> dict[int, net.Connection]:
     """Each rank connects to the lower ones of its host, and says who it is."""
