@@ -17,6 +17,7 @@ from harness import (
     forked,
     fragile_world,
     identity,
+    in_forked_child,
     kept,
     kill,
     large,
@@ -307,6 +308,48 @@ def test_slow_batches_queue_no_more_than_the_limit_even_for_a_caller_that_retrie
     # The callee queues 16 MiB. If it is short of a core, as much again is in the ring by then.
     assert len(via_sync(1, memmap_rpc.stats).calls) < 300
     via_sync(1, open_gate)
+
+
+@batched
+def calling(func):
+    return [each() for each in func]
+
+
+@batched
+def calling_too(func):
+    return [each() for each in func]
+
+
+def test_call_from_inside_the_functions_own_batch_raises():
+    def call_itself():
+        return calling(int).wait()
+
+    for func in call_itself, lambda: calling_too(call_itself).wait():
+        with pytest.raises(memmap_rpc.errors.MemmapRpcError, match="calling was called from ins"):
+            await_future(calling(func))
+    assert await_future(calling(lambda: calling_too(int).wait())) == 0
+    assert await_future(calling_too(call_itself)) == 0
+
+
+def await_future(future):
+    eventually(future.done)
+    return future.wait()
+
+
+def test_callback_may_wait_for_a_later_call():
+    release = threading.Event()
+    first = calling(lambda: release.wait(DEADLINE))
+    chained = first.then(lambda _: calling(int).wait())
+    release.set()
+    assert await_future(chained) == 0
+
+
+def test_forked_child_does_not_wait_for_its_parents_batch():
+    release = threading.Event()
+    first = calling(lambda: release.wait(DEADLINE))
+    in_forked_child(lambda: await_future(calling(int)))()
+    release.set()
+    assert await_future(first)
 
 
 def test_bad_options_are_named():

@@ -24,6 +24,7 @@ from harness import (
 
 import memmap_rpc
 from memmap_rpc import by_value, errors, parallel
+from memmap_rpc._rpc.group import state
 
 gate = threading.Event()
 
@@ -100,6 +101,22 @@ def test_stopped_caller_with_unread_replies_delays_only_itself(func):
 @fragile_world(3, routes=["own"], num_worker_threads=1)
 def test_stopped_caller_does_not_stall_a_worker_with_one_thread():
     stop_a_caller(large_reply, via_sync(2, os.getpid))
+
+
+@rpc.functions.async_execution
+def answered_by_hand():
+    return kept.setdefault("future", torch.futures.Future())
+
+
+@fragile_world(routes=["own"])
+def test_work_that_comes_after_the_threads_have_ended_is_done():
+    runtime, call = state.group.runtime, rpc.rpc_async(0, answered_by_hand)
+    eventually(lambda: "future" in kept)
+    rpc.shutdown(graceful=False)
+    eventually(lambda: not any("executor" in each.name for each in threading.enumerate()))
+    kept["future"].set_result(None)
+    eventually(lambda: not runtime.executor.unfinished)  # A graceful shutdown waits for that.
+    eventually(call.then(id).done)
 
 
 def meet():

@@ -39,7 +39,7 @@ _chain = _Chain()
 
 def _pass(target: Future, done: Any) -> None:
     if _chain.depth == _MAX_DEPTH:  # The rest of a long chain goes on with a fresh stack.
-        if state.group is None or state.group.runtime.is_closed:
+        if state.group is None:
             start_thread("callback", _pass, target, done)
         else:
             state.group.runtime.executor.submit(

@@ -14,7 +14,8 @@ cdef class Ticket:
     cdef object server, inbox, request, future
 
     cdef hand_in(self, Executor executor, Lane lane)
-    cdef answer(self, result)
+    cdef bint is_wanted(self)
+    cdef answer(self, result, Executor executor)
 
 
 cdef class Batcher:

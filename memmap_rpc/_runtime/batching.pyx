@@ -9,16 +9,20 @@ import functools
 import os
 from types import MethodType
 
+from cpython.pythread cimport PyThread_get_thread_ident
+
 import torch
 
 from memmap_rpc._runtime import autograd
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.futures import CallFuture, fail
 from memmap_rpc._util import timer
+from memmap_rpc.errors import MemmapRpcError
 
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
 from memmap_rpc._runtime.inbox cimport Inbox
+from memmap_rpc._runtime.naming cimport name_of
 from memmap_rpc._runtime.stacking cimport Flattener, joined, rows_of
 
 BATCHER = "_memmap_rpc_batcher"  # The attribute of a batched function.
@@ -27,6 +31,7 @@ cdef object current_context = autograd.current.get, is_grad_enabled = torch.is_g
 # For as long as they have calls. They go by the batcher's name, since each call of a notebook's
 # function brings a copy of the batcher, and yet those calls belong in one batch.
 cdef dict queues = {}
+cdef dict running = {}  # By thread, the queue whose function that thread is in.
 
 
 class BatchFuture(CallFuture):
@@ -42,18 +47,29 @@ cdef class Ticket:
             key = self.batcher.name, id(self.owner)
             if (queue := queues.get(key)) is None:
                 queue = queues[key] = _Queue(key, self.batcher, self.owner)
+            if self.future is not None and (caller := running.get(PyThread_get_thread_ident())):
+                (<_Queue>caller).note_call(queue)
             (<_Queue>queue).add(self, executor, lane)
         finally:
             if was_collecting:
                 PyGC_Enable()
 
-    cdef answer(self, result):
+    cdef bint is_wanted(self):
+        """A worker that has shut down runs no more of its callers' calls."""
+        return self.future is not None or not (<Inbox>self.inbox).executor.is_closed
+
+    cdef answer(self, result, Executor executor):
         if self.future is None:
             self.server.finish_quietly(self.inbox, self.request, result)
-        elif type(result) is Failure:
-            fail(self.future, result.exception())
-        else:
-            self.future.set_result(result)
+        else:  # In a task of its own, since a callback may wait for another call of the function.
+            executor.submit(_complete, (self.future, result))
+
+
+def _complete(future, result):
+    if type(result) is Failure:
+        fail(future, result.exception())
+    else:
+        future.set_result(result)
 
 
 cdef class Batcher:
@@ -82,7 +98,7 @@ cdef class Batcher:
         """For any other caller, which gets a future."""
         cdef Ticket ticket = self.ticket(*args, **kwargs)
         ticket.future = BatchFuture()
-        ticket.hand_in(_spare_executor(os.getpid()), None)
+        ticket.hand_in(_spare_executor(), None)
         return ticket.future
 
 
@@ -97,10 +113,19 @@ cpdef ticket_maker(func):
 
 
 @functools.cache
-def _spare_executor(_):
+def _spare_executor():
     executor = Executor()
     executor.start()
     return executor
+
+
+def _leave_to_parent():
+    queues.clear()
+    running.clear()
+    _spare_executor.cache_clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 cdef class _Group:
@@ -120,9 +145,23 @@ cdef class _Queue:
     cdef Lane lane
     cdef bint is_active  # A task is running its batches, or is about to.
     cdef double alarm_at
+    cdef set called  # The queues that the running batch has called directly, and may wait for.
 
     def __cinit__(self, key, Batcher batcher, owner):
         self.key, self.batcher, self.owner, self.groups = key, batcher, owner, {}
+        self.called = set()
+
+    cdef note_call(self, _Queue callee):
+        if callee.may_wait_for(self):
+            raise MemmapRpcError(
+                f"The batched function {name_of(callee.batcher.func, ())} was called from inside "
+                "its own batch, which must end before that call can run. Move the work that both "
+                "need into a plain function."
+            )
+        self.called.add(callee)
+
+    cdef bint may_wait_for(self, _Queue other) except -1:
+        return self is other or any([(<_Queue>each).may_wait_for(other) for each in self.called])
 
     cdef add(self, Ticket ticket, Executor executor, Lane lane):
         cdef _Group group = self.groups.get(ticket.kind)
@@ -145,25 +184,23 @@ cdef class _Queue:
     def _on_alarm(self):
         if not self.is_active and self.groups:
             self.is_active = True
-            self.live_executor().submit(self.run, (), self.lane)
-
-    cdef Executor live_executor(self):
-        return _spare_executor(os.getpid()) if self.executor.is_closed else self.executor
+            self.executor.submit(self.run, (), self.lane)
 
     def run(self):
         tickets = None
         try:
             if (tickets := self.next_batch()) is not None:
-                self.run_batch(tickets)
+                if wanted := [ticket for ticket in tickets if (<Ticket>ticket).is_wanted()]:
+                    self.run_batch(wanted)
         finally:
             if not self.groups:
                 del queues[self.key]
             elif tickets is None:
                 self.is_active = False
             else:
-                self.live_executor().defer(self.run, self.lane)
-                if self.executor.is_closed or not self.executor.owns_this_thread():
-                    self.live_executor().summon()
+                self.executor.defer(self.run, self.lane)
+                if not self.executor.owns_this_thread():
+                    self.executor.summon()
 
     cdef list next_batch(self):
         """That of the first group which is full or has waited enough. If none is, set an alarm."""
@@ -197,7 +234,8 @@ cdef class _Queue:
         for ticket in tickets:
             if ticket.future is None:
                 (<Inbox>ticket.inbox).begin(ticket.request)
-        outer = autograd.current.set(context)
+        outer, thread = autograd.current.set(context), PyThread_get_thread_ident()
+        running[thread] = self
         try:
             if grad_is_on and is_grad_enabled():
                 results = self.results_of(tickets)
@@ -207,10 +245,12 @@ cdef class _Queue:
         except BaseException as error:
             where = "a batch" if ticket.server is None else ticket.server.where
             results = [Failure.reported(error, where)] * len(tickets)
+        del running[thread]
+        self.called.clear()
         autograd.current.reset(outer)
         for ticket, result in zip(tickets, results):
             ticket.leaves = None
-            ticket.answer(result)
+            ticket.answer(result, self.executor)
         for inbox in {ticket.inbox for ticket in tickets if ticket.future is None}:
             inbox.wake_caller()
 

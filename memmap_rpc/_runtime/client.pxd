@@ -53,12 +53,14 @@ cdef class Client:
     cdef public bint will_flush, is_used
     cdef double next_check
     cdef bint is_paused  # The callee has asked for no more asynchronous calls for now.
+    cdef size_t sent_blindly  # The bytes of such calls since the last look for that notice.
 
     cpdef post(self, Message message, items, double deadline, bint is_quiet=*)
     cpdef Call start(self, Message message, items, double deadline, callback=*)
     cdef request(self, Message message, items, double deadline, Call after)
     cdef Call new_call(self, Message message, double deadline)
     cdef Channel send(self, Message message, items, double deadline, Call call, bint is_quiet)
+    cdef look_for_pause(self, Message message)
     cdef bint must_pause(self, Message message) except -1
     cdef await_resumption(self, Channel connection, double deadline)
     cdef flush_soon(self)

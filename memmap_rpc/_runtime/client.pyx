@@ -29,6 +29,7 @@ from memmap_rpc._net.ring cimport Ring
 from memmap_rpc._runtime.executor cimport Executor, Lane
 
 cdef enum:
+    MAX_BLIND_BYTES = 64 << 10
     MAX_SPINS = 4  # For one call. Each ends with a reply, which may be another call's.
     MAX_LED = 64  # Calls that one spin watches.
     MAX_QUIET = 256  # Requests that may wait unread for a later one to wake the callee.
@@ -260,6 +261,7 @@ cdef class Client:
         """Send a request, and return its Call."""
         cdef Call call = self.new_call(message, deadline)
         call.callback = callback
+        self.look_for_pause(message)
         try:
             self.send(message, items, deadline, call, False).wake()
         except (PeerError, TimeoutError):
@@ -334,6 +336,14 @@ cdef class Client:
             raise
         finally:
             self.senders -= 1
+
+    cdef look_for_pause(self, Message message):
+        """The executor would find the callee's notice too, but it may have to wait for a core."""
+        self.sent_blindly += len(message.body) + message.weight
+        if self.connection is not None and (self.sent_blindly > MAX_BLIND_BYTES or message.carried):
+            self.sent_blindly = 0
+            self.connection.look()
+            self.drain()
 
     cdef bint must_pause(self, Message message) except -1:
         """A blocking call goes through, unless it repeats one that has timed out in the queue."""

@@ -127,7 +127,7 @@ cdef class Executor:
         start_thread("executor", self._work)
 
     def close(self):
-        """The threads end once they have run the tasks that are queued."""
+        """The threads end once no task is left. A task that comes later gets a new one."""
         self.is_closed = True
         self.watchers.clear()
         self.hot.clear()
@@ -204,7 +204,9 @@ cdef class Executor:
 
     cdef void summon(self) noexcept:
         """Make sure that a free thread looks for work soon."""
-        if self.is_spinning:
+        if self.is_closed and not self.free:
+            self.recruit()
+        elif self.is_spinning:
             self.news += 1
         elif self.has_standby:
             if not self.newest:
@@ -403,7 +405,7 @@ cdef class Executor:
 
     def _recruit_again(self):
         self.will_recruit = False
-        if self.free < STANDING and not self.is_closed:
+        if self.free < STANDING and (self.ready or not self.is_closed):
             self.recruit()
 
 

@@ -29,6 +29,8 @@ _MAX_VERDICTS = 4096
 
 def start_thread(role: str, target: Callable[..., object], *args: Any) -> threading.Thread:
     """Raises RuntimeError if the process can have no more threads."""
+    if sys.is_finalizing():  # Before Python 3.12, `start` would then wait for ever.
+        raise RuntimeError("No thread can start while the interpreter exits.")
     thread = threading.Thread(target=target, args=args, name=f"memmap_rpc {role}", daemon=True)
     thread.start()
     return thread

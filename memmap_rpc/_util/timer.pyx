@@ -10,7 +10,6 @@ import heapq
 import itertools
 import logging
 import os
-import sys
 import threading
 import time
 
@@ -33,7 +32,7 @@ cdef class _Timer:
             self.bell.release()
 
     cdef start(self):
-        if not (self.is_started or sys.is_finalizing()):
+        if not self.is_started:
             self.is_started = True
             try:
                 start_thread("timer", self.run)
