@@ -121,9 +121,11 @@ class Joiner:
                 yield MismatchError(f"{each} {_OTHER_KEY}")
 
     def _meet(self, key: str, waits: bool = True) -> None:
-        self._store.add(key, 1)
-        if waits:
-            self._await(lambda: self._store.add(key, 0) >= (self._size or 0))
+        """The count is not polled, since each `add` makes a file store longer for all readers."""
+        if self._store.add(key, 1) == self._size:
+            self._store.set(f"{key}/all", "")
+        elif waits:
+            self._await(lambda: self._store.check([f"{key}/all"]))
 
     def _await(self, condition: Any) -> None:
         deadline = max(self._deadline, deadlines.after(1))

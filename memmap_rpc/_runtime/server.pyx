@@ -61,7 +61,9 @@ cpdef execute(Delivery request, carried=(), relay=None, bint takes_tickets=False
                 diagnostics.warn_of_write(reason, func, args)
     finally:
         request.copies = request.shared = ()
-    return result if getattr(func, ASYNC_MARK, None) is None else later(result)
+    if type(result) is Ticket or getattr(func, ASYNC_MARK, None) is None:
+        return result
+    return later(result)
 
 
 def write_back_error(done):
