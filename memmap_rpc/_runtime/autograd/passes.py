@@ -141,7 +141,8 @@ class Pass:
         self.self_contained: dict[Hashable, int] = {}
         self._answers: list[Any] = []  # The calls that will return gradients.
         self.arrived: Gradients = {}
-        self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Also gets each call that ends.
+        # It also gets each call that ends. A SimpleQueue can lose its timeout, and wait for ever.
+        self.events: queue.Queue[Any] = queue.Queue()
         self.owed: collections.Counter[Hashable] = collections.Counter()
         self._all_gates, self._origins = context.gates, context.origins
         self._gates: list[torch.Tensor] = []
