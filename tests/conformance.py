@@ -9,12 +9,12 @@ runs `libraries.py`. Usage: `make conformance`, or
 import argparse
 import collections
 import concurrent.futures
+import gc
 import multiprocessing
 import os
 import re
 import sys
 import tempfile
-import threading
 import time
 from multiprocessing import connection
 from pathlib import Path
@@ -44,9 +44,7 @@ SETTINGS = {
 SECONDS_PER_TEST = 120
 SKIP_CODES = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
 LOG_PREFIX = re.compile(r"^.*common_distributed\.py:\d+\] ", re.MULTILINE)
-CONTEXT = multiprocessing.get_context("forkserver")
-# Starting a process reads the exit codes of all others, which is not safe across threads.
-PROCESSES = threading.Lock()
+CONTEXT = multiprocessing.get_context("fork")  # Loading torch's tests takes seconds.
 
 
 class Fixture(TensorPipeRpcAgentTestFixture):
@@ -116,23 +114,20 @@ def run_test(test, settings):
             CONTEXT.Process(target=run_rank, args=(test, rank, folder, pipe[1], settings))
             for rank, pipe in enumerate(pipes)
         ]
-        with PROCESSES:
-            for worker in workers:
-                worker.start()
+        for worker in workers:
+            worker.start()
         running = {worker.sentinel: worker for worker in workers}
         codes, deadline = [], time.monotonic() + SECONDS_PER_TEST
         while running and not set(codes) - {0} - SKIP_CODES:
             ended = connection.wait(running, max(0, deadline - time.monotonic()))
             for sentinel in ended:
-                with PROCESSES:
-                    running[sentinel].join()
-                    codes.append(running.pop(sentinel).exitcode)
+                running[sentinel].join()
+                codes.append(running.pop(sentinel).exitcode)
             if not ended:
                 codes.append("timed out")
         for worker in running.values():
-            with PROCESSES:
-                worker.kill()
-                worker.join()
+            worker.kill()
+            worker.join()
         with open(f"{folder}/log", errors="replace") as log:
             output = f"{LOG_PREFIX.sub('', log.read())[-3000:]}\nExit codes: {codes}"
     if set(codes) - {0} - SKIP_CODES:
@@ -142,8 +137,8 @@ def run_test(test, settings):
 
 def run_all(label, tests, settings, jobs):
     start = time.monotonic()
-    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-        outcomes = pool.map(lambda test: run_test(test, settings), tests)
+    with concurrent.futures.ProcessPoolExecutor(jobs, CONTEXT) as pool:
+        outcomes = pool.map(run_test, tests, [settings] * len(tests))
         results = dict(zip(tests, outcomes, strict=True))
     counts = collections.Counter(outcome for outcome, _ in results.values())
     summary = ", ".join(f"{counts[key]} {key}" for key in ("passed", "failed", "skipped"))
@@ -161,8 +156,7 @@ def main():
     os.environ["MEMMAP_RPC_KEY"] = "conformance"  # Or a dynamic group would make a file for one.
     # Some tests call a worker as soon as their own init_process_group returns, and expect its too.
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
-    modules = rpc_utils, memmap_rpc._torch_rpc.lifetime, substitutes
-    CONTEXT.set_forkserver_preload(["memmap_rpc._util.preload", *(m.__name__ for m in modules)])
+    gc.freeze()  # Or each collection in a worker would visit, and so copy, all of torch.
     tests = [
         f"{suite}.{name}"
         for suite, cls in SUITES.items()

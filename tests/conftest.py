@@ -1,20 +1,22 @@
+import importlib.metadata
 import multiprocessing
 import os
-from multiprocessing import forkserver
+import zlib
 
 import pytest
-import torch
 from hypothesis import settings
+from packaging.version import Version
+from startup import warm_server
 
 pytest.register_assert_rewrite("harness")
 
-torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
-
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Its idle threads would spin on the other tests' cores.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # So would NumPy's.
 
 # What the oldest and the newest torch make every worker say once. All else on stderr is a failure.
 EXPECTED = ("torch.distributed.rpc is deprecated", "Guards may run slower on Python 3.13.0")
-if torch.__version__ < "2.13":  # It says this even of a tensor whose checks are explicit.
+if Version(importlib.metadata.version("torch")).release < (2, 13):
+    # It says this even of a tensor whose checks are explicit.
     EXPECTED += ("Sparse invariant checks are implicitly disabled",)
 os.environ["PYTHONWARNINGS"] = ",".join(f"ignore:{start}" for start in EXPECTED)
 
@@ -22,33 +24,33 @@ os.environ["PYTHONWARNINGS"] = ",".join(f"ignore:{start}" for start in EXPECTED)
 def pytest_configure(config):
     for start in EXPECTED:
         config.addinivalue_line("filterwarnings", f"ignore:{start}")
+    if not hasattr(config, "workerinput"):
+        warm_server.start(os.path.dirname(__file__))
 
 
-# Every worker is forked from a server that has these loaded, so a world starts in half a second.
-multiprocessing.set_forkserver_preload(
-    [
-        "memmap_rpc._util.preload",
-        "memmap_rpc._launch",
-        "memmap_rpc._torch_rpc.lifetime",
-        "memmap_rpc.collectives",
-        "memmap_rpc.parallel",
-        "hypothesis.strategies",
-        "pytest",
-        "torch.distributed.optim",
-    ]
-)
+def pytest_collect_file():
+    """The process that only hands out the tests never gets here, and needs no torch."""
+    import memmap_rpc._util.preload  # noqa: F401
+
+
+def pytest_collection_modifyitems(config, items):
+    """In parallel, tests that mostly wait are mixed among those that compute."""
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def fork_server(key_of_the_tests):
-    """Started inside a test, it would keep that test's stderr, and hide later tracebacks."""
-    from harness import fork_from_the_warm_server
+def fork_server():
+    import torch
+    from harness import Surroundings
 
-    forkserver.ensure_running()
-    fork_from_the_warm_server()
+    torch.set_num_threads(1)  # OpenMP hangs in a child that is forked after its threads have run.
+    multiprocessing.current_process()._config["surroundings"] = Surroundings()
+    warm_server.fork_from_the_warm_server()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,22 +19,23 @@ import time
 import traceback
 import types
 import warnings
-from multiprocessing import connection, forkserver
+from multiprocessing import connection
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from startup import warm_server
 from torch.distributed import autograd
 from torch.distributed import rpc as torch_rpc
 
 import memmap_rpc
 from memmap_rpc import parallel
 from memmap_rpc._launch import rendezvous_file
+from memmap_rpc._launch.processes import Inherited
 from memmap_rpc._memory import CAN_MOVE
 from memmap_rpc._torch_rpc.lifetime import join_locally
-from memmap_rpc._util import forking
 
 gc.freeze()  # Or each collection in a forked worker would visit, and so copy, all of torch.
 
@@ -416,7 +417,7 @@ def forking_program(*args, environment=()):
 
     with tempfile.TemporaryDirectory() as folder, processes() as start:
         argv, outputs = list(map(str, args)), [Path(folder, "stdout"), Path(folder, "stderr")]
-        process = start(_as_main, argv, {**os.environ, **dict(environment)}, outputs)
+        process = start(_as_main, argv, environment, outputs)
         try:
             yield wait
         finally:
@@ -424,29 +425,27 @@ def forking_program(*args, environment=()):
             process.join(10)
 
 
-class _Surroundings:
-    """A fork server's children get its output and environment. This gives them their parent's."""
+class Surroundings:
+    """A fork server's children get its output and environment. This gives them their parent's.
 
-    def __init__(self, environment, outputs):
+    It is sent to each child with the rest of `_config`, and takes effect as it arrives.
+    """
+
+    def __init__(self, environment=(), *outputs):
         os.environ.update(environment)
-        self.outputs = outputs
-        for fd, path in enumerate(outputs, 1):
-            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), fd)
+        for standard, fd in enumerate(outputs, 1):
+            os.dup2(fd, standard)
+            os.close(fd)
 
     def __reduce__(self):
-        return _Surroundings, (dict(os.environ), self.outputs)
-
-
-def fork_from_the_warm_server():
-    """All processes that this one starts come from the one fork server of the tests."""
-    for server in (forking._server, forkserver._forkserver):
-        vars(server).update(vars(forkserver._forkserver), ensure_running=lambda: None)
-    multiprocessing.context._concrete_contexts["spawn"] = CONTEXT
+        return Surroundings, (dict(os.environ), Inherited(1), Inherited(2))
 
 
 def _as_main(argv, environment, outputs):
-    multiprocessing.current_process()._config["surroundings"] = _Surroundings(environment, outputs)
-    fork_from_the_warm_server()
+    Surroundings(
+        environment, *(os.open(p, os.O_WRONLY | os.O_CREAT | os.O_APPEND) for p in outputs)
+    )
+    warm_server.fork_from_the_warm_server()
     sys.path[:0] = [os.path.dirname(arg) for arg in argv if arg.endswith(".py")]
     if argv[0] == "-m":
         sys.argv = argv[1:]
@@ -460,12 +459,11 @@ def _as_main(argv, environment, outputs):
 
 
 def torchrun(program, *, is_warm=True):
-    """What two workers print."""
+    """What two workers print. Unless `is_warm`, each is a new interpreter."""
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    if is_warm:
-        return forked(*command, *WARM_TORCHRUN, program, environment=LOOPBACK).stdout
-    return python(*command, program, env={**os.environ, **LOOPBACK})
+    environment = {**LOOPBACK, "PYTHONPATH": str(QUICK_START.parent)}
+    return forked(*command, *WARM_TORCHRUN * is_warm, program, environment=environment).stdout
 
 
 def script(func):

@@ -40,6 +40,19 @@ FOLDS = {
 }
 
 
+PERIOD = 65_521  # A prime, so that no step of a collective is a multiple of it.
+
+
+@functools.cache
+def random_values(dtype):
+    """The same in every rank. Drawing each case's values would take longer than its collective."""
+    generator, size = torch.Generator().manual_seed(0), (PERIOD,)
+    if dtype in INTEGERS:
+        return torch.randint(2 if dtype is torch.bool else 100, size, generator=generator).to(dtype)
+    wide = dtype if dtype.itemsize >= 4 else torch.float32
+    return torch.rand(size, generator=generator, dtype=wide).to(dtype)
+
+
 class Case:
     """One random call. Every rank draws the same one, and knows every rank's values."""
 
@@ -55,13 +68,9 @@ class Case:
         self.op = getattr(dist.ReduceOp, self.op_name)
 
     def values(self, *owner, rows=None):
-        generator = torch.Generator().manual_seed(hash((self.seed, *owner)))
-        shape = self.rows if rows is None else rows, 3
-        if self.dtype in INTEGERS:
-            high = 2 if self.dtype is torch.bool else 100
-            return torch.randint(high, shape, generator=generator).to(self.dtype)
-        wide = self.dtype if self.dtype.itemsize >= 4 else torch.float32
-        return torch.rand(shape, generator=generator, dtype=wide).to(self.dtype)
+        start, rows = hash((self.seed, *owner)) % PERIOD, self.rows if rows is None else rows
+        repeated = random_values(self.dtype).repeat(3 * rows // PERIOD + 2)
+        return repeated[start : start + 3 * rows].view(rows, 3)
 
     def laid_out(self, values):
         """The same values in a layout of this rank's own choice."""

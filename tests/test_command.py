@@ -12,15 +12,15 @@ from harness import (
     EXAMPLES,
     LOOPBACK,
     QUICK_START,
-    fork_from_the_warm_server,
     forked,
     free_port,
     processes,
     python,
     succeed,
 )
+from startup.warm_server import fork_from_the_warm_server
 
-from memmap_rpc._bench import report, timing
+from memmap_rpc._bench import replay, report, timing
 from memmap_rpc._bench.plan import Plan, Row, ranked
 from memmap_rpc._cli import bench, doctor, main
 from memmap_rpc._memory import libc
@@ -240,7 +240,8 @@ def test_run_reaches_the_children_of_an_unmodified_program(tmp_path, flags, valu
     assert printed == f"{values} True the user\n"
 
 
-def test_bench_measures_the_upper_layers(tmp_path):
+def test_bench_measures_the_upper_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "FRAME_CAPACITY", 1000)
     cases = ["train", "parallel", "replay", "weights", "collectives", "ddp"]
     options = ["--sizes=1M", "--capacity=100000", "--seconds=0.003", f"--json={tmp_path / 'out'}"]
     assert main(["bench", *cases, *options, f"--plot={tmp_path / 'out.png'}"]) == 0

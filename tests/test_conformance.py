@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness import python
+from harness import forked, python
 
 SLICE = [
     "RpcTest.test_py_tensors_in_container",
@@ -19,7 +19,7 @@ SETTINGS = ["default", "all-copies", "replaced"]
 
 def test_slice_passes_under_both_sharing_modes_and_on_our_own_rpc():
     script, pattern = Path(__file__).with_name("conformance.py"), f"^({'|'.join(SLICE)})$"
-    lines = python(script, "-k", pattern, "--jobs", 2, "--settings", *SETTINGS).splitlines()
+    lines = forked(script, "-k", pattern, "--jobs", 2, "--settings", *SETTINGS).stdout.splitlines()
     counts = [line.partition(" in ")[0] for line in lines]
     assert counts == [
         f"{s}: {len(SLICE)} passed, 0 failed, 0 skipped" for s in ("stock", *SETTINGS)

@@ -88,7 +88,7 @@ def summary(tensors):
 def check_tensors():
     matrix = torch.rand(1024, 1024)
     tensors = [matrix, matrix.t(), matrix[5], torch.rand(MIB, dtype=torch.cdouble), torch.ones(0)]
-    tensors += [torch.rand(MIB, 8)[:, 0].half(), torch.eye(3).to_sparse(), torch.tensor(7)]
+    tensors += [torch.rand(MIB, 2)[:, 0].half(), torch.eye(3).to_sparse(), torch.tensor(7)]
     for call in CALLS:
         back = call(FAR, identity, tensors)
         assert summary(back) == summary(tensors)
@@ -98,11 +98,11 @@ def check_tensors():
     huge = [torch.rand(7 * MIB + 1), torch.rand(MIB), torch.rand(9 * MIB)]  # Two go in pieces.
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         for back in threads.map(lambda call: call(FAR, identity, huge), CALLS * 2):
-            torch.testing.assert_close(back, huge, rtol=0, atol=0)
+            assert summary(back) == summary(huge) and all(map(torch.equal, back, huge))
     assert via_sync(FAR, identity, bytes(20 * MIB)) == bytes(20 * MIB)
     tensor, calls = torch.zeros(4 * MIB), []
     for _ in range(10):  # What is sent is what the tensor held at the call.
-        calls.append(rpc.rpc_async(FAR, torch.unique, (tensor.add_(1),)))
+        calls.append(rpc.rpc_async(FAR, torch.unique_consecutive, (tensor.add_(1),)))
     assert [each.tolist() for each in torch.futures.wait_all(calls)] == [[n] for n in range(1, 11)]
     assert via_sync(FAR, identity, [*matrix[:200].clone().unbind()])[7].equal(matrix[7])
     many = [rpc.rpc_async(FAR, abs, (-number,)) for number in range(20_000)]

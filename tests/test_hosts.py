@@ -40,7 +40,7 @@ from memmap_rpc.errors import MismatchError, PeerError, SharingError
 NEAR, FAR = 1, 2
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def hosts():
     with two_hosts() as names:
         yield names

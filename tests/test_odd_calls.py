@@ -196,7 +196,9 @@ def test_module_that_is_registered_with_cloudpickle_is_sent_whole():
 NOTEBOOK = """
 import memmap_rpc
 from memmap_rpc import parallel, rpc
-import torch
+import torch, warm_server
+
+warm_server.fork_from_the_warm_server()
 
 class Answer:
     pass

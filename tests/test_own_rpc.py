@@ -293,7 +293,9 @@ def main(rank, path):
     rpc.shutdown()
 
 if __name__ == "__main__":
-    mp.start_processes(main, (sys.argv[1],), nprocs=2, start_method=sys.argv[2])
+    child = mp.start_processes(main, (sys.argv[1],), 1, join=False, start_method=sys.argv[2])
+    main(1, sys.argv[1])
+    assert child.join()
 """
 
 

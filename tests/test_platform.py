@@ -33,6 +33,9 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
+    import warm_server
+
+    warm_server.fork_from_the_warm_server()
     print(memmap_rpc.spawn(main, 2, (os.path.dirname(__file__),))[0])
 """
 

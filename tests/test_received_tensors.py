@@ -15,13 +15,13 @@ from harness import (
     MIB,
     ON_THE_RUNTIME,
     add_one,
-    fork_from_the_warm_server,
     identity,
     processes,
     succeed,
     via_sync,
     world,
 )
+from startup.warm_server import fork_from_the_warm_server
 from tensordict import MemoryMappedTensor, TensorDict
 
 import memmap_rpc

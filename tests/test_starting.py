@@ -33,6 +33,7 @@ from harness import (
     via_sync,
     world,
 )
+from startup.warm_server import fork_from_the_warm_server
 from torch.distributed import rpc
 from torch.nn.parallel import DistributedDataParallel
 
@@ -129,7 +130,9 @@ def busy_forever(rank, folder):
         via_sync(1 - rank, add_one, large())
 
 
-def launcher(folder):
+def launcher(folder, ending):
+    if ending != signal.SIGKILL:  # Its own server would be left only by a kill.
+        fork_from_the_warm_server()
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
@@ -141,7 +144,7 @@ def launcher(folder):
 def test_workers_end_with_their_parent_and_leave_no_file(ending, tmp_path):
     files = set(os.listdir("/dev/shm"))
     with processes() as start:
-        parent = start(launcher, tmp_path)
+        parent = start(launcher, tmp_path, ending)
         eventually(lambda: len(list(tmp_path.iterdir())) == 2, DEADLINE)
         workers = [psutil.Process(int(path.name)) for path in tmp_path.iterdir()]
         os.kill(parent.pid, ending)

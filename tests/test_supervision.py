@@ -12,10 +12,10 @@ from harness import (
     DEADLINE,
     die,
     eventually,
-    fork_from_the_warm_server,
     processes,
     succeed,
 )
+from startup.warm_server import fork_from_the_warm_server
 
 import memmap_rpc
 from memmap_rpc import rpc
@@ -115,6 +115,7 @@ def test_worker_that_is_killed_as_the_run_ends_takes_a_restart_and_no_more():
 
 
 def lead(pipe):
+    fork_from_the_warm_server()
     with memmap_rpc.workers(2) as names:
         pipe.send([rpc.rpc_sync(name, os.getpid) for name in names])
         os.kill(os.getpid(), signal.SIGKILL)
