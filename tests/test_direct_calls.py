@@ -281,17 +281,14 @@ def ends_of(data):
     return len(data), data[:2], data[-2:], data.count(0)
 
 
-@world(routes=ON_THE_RUNTIME)
+@world(routes=["direct"])
 def test_a_gigabyte_of_plain_bytes():
     size, before = 10**9, memmap_rpc.stats().direct_calls
-    assert via_sync(1, ends_of, bytes(size - 4).join([b"ab", b"yz"])) == (
-        size,
-        b"ab",
-        b"yz",
-        size - 4,
-    )
-    assert via_async(1, bytes, 10**7) == bytes(10**7)
-    assert memmap_rpc.stats().direct_calls == before + 2
+    data = bytes(size - 4).join([b"ab", b"yz"])
+    for api in (rpc, memmap_rpc.rpc):  # In one world, the second finds its memory ready.
+        assert api.rpc_sync(1, ends_of, (data,)) == (size, b"ab", b"yz", size - 4)
+        assert api.rpc_async(1, bytes, (10**7,)).wait() == bytes(10**7)
+    assert memmap_rpc.stats().direct_calls == before + 4
 
 
 def threads_that_a_product_starts():

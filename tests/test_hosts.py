@@ -298,7 +298,7 @@ def test_full_disk_is_an_error_that_names_the_file(hosts):
 
 def fill_the_disk_with_rows():
     rows = {"x": torch.ones(4, MIB // 4)}
-    buffer = memmap_rpc.ReplayBuffer(1000, {"x": rows["x"][0]}, path="/dev/shm/buffer")
+    buffer = memmap_rpc.ReplayBuffer(100, {"x": rows["x"][0]}, path="/dev/shm/buffer")
     buffer.extend(rows)
     buffer.save("/dev/shm/checkpoint")
     with pytest.raises(OSError, match="No space.*/dev/shm/buffer"):

@@ -105,14 +105,14 @@ def in_another_thread(x):
 
 def check_that_writes_arrive(to):
     writers = add_one, through_data, through_numpy, through_another_worker, in_another_thread
-    for call in CALLS:
-        huge = torch.zeros(80, WIDTH)
-        for tensor in (*each_way(), loaded(torch.zeros(1, WIDTH)), huge[7:8]):
+    huge = torch.zeros(80, WIDTH)
+    for row, call in enumerate(CALLS, 7):
+        for tensor in (*each_way(), loaded(torch.zeros(1, WIDTH)), huge[row : row + 1]):
             for count, write in enumerate(writers, 1):
                 call(to, write, tensor)
                 assert values(tensor) == [count], write
             assert type(tensor) is torch.Tensor and not is_shared(tensor)
-        assert total(huge) == len(writers) * WIDTH
+    assert total(huge) == len(CALLS) * len(writers) * WIDTH
 
 
 @world()
