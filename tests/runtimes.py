@@ -9,16 +9,24 @@ import torch
 from harness import CONTEXT, DEADLINE, processes
 
 from memmap_rpc._codec import encode, pack
-from memmap_rpc._runtime import Runtime, choose_as_run_says
+from memmap_rpc._runtime import Frontend, Runtime, choose_as_run_says
 from memmap_rpc._util import deadlines
 
 here = {}  # The runtime of a process that `workers` started.
 
 
+class BareFrontend(Frontend):
+    def __init__(self, name):
+        self.where = name
+
+    def default_timeout(self):
+        return DEADLINE
+
+
 @contextlib.contextmanager
 def runtime(name):
     choose_as_run_says()  # An earlier test in this process may have left other settings.
-    started = Runtime(name, f"memmap_rpc/test/{secrets.token_hex(8)}/")
+    started = Runtime(name, f"memmap_rpc/test/{secrets.token_hex(8)}/", BareFrontend(name))
     started.start()
     try:
         yield started

@@ -352,6 +352,13 @@ def test_forked_child_does_not_wait_for_its_parents_batch():
     assert await_future(first)
 
 
+@fragile_world(routes=["tensorpipe"], setups={0: int, 1: int})
+def test_batch_that_raises_does_so_on_torchs_rpc_without_enable():
+    assert via_sync(1, doubled, torch.tensor(3)) == 6
+    with pytest.raises(ValueError, match="as planned"):
+        via_sync(1, doubled, torch.tensor(666))
+
+
 def test_bad_options_are_named():
     async def later(x):
         return x

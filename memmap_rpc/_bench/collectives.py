@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,9 +13,8 @@ import torch
 import torch.distributed as dist
 
 import memmap_rpc
-from memmap_rpc._bench import progress, timing
+from memmap_rpc._bench import progress, ranks, timing
 from memmap_rpc._bench.plan import Plan, Row
-from memmap_rpc._launch import Report, launch, rendezvous_file
 from memmap_rpc.collectives import WorldManager
 
 SIZES = (4 << 10, 1 << 20, 16 << 20, 64 << 20)
@@ -72,19 +70,12 @@ def in_world(talk: Any, world: str, loop: asyncio.AbstractEventLoop) -> Contende
 
 
 def run(plan: Plan) -> list[Row]:
-    names = [f"rank {rank}" for rank in range(plan.world_size)]
-    with rendezvous_file() as meeting:
-        results = launch(_take_part, names, (plan, meeting, secrets.token_hex(8)), None)
-    return list(results[0])
+    return ranks.run(_in_each_rank, plan, secrets.token_hex(8))
 
 
-def _take_part(report: Report, rank: int, plan: Plan, meeting: int, world: str) -> None:
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.FileStore(f"/proc/self/fd/{meeting}", plan.world_size)
-    dist.init_process_group("memmap", store=store, rank=rank, world_size=plan.world_size)
+def _in_each_rank(plan: Plan, world: str) -> list[Row]:
     loop, manager = asyncio.new_event_loop(), WorldManager()
-    loop.run_until_complete(manager.initialize_world(world, rank, plan.world_size))
+    loop.run_until_complete(manager.initialize_world(world, dist.get_rank(), plan.world_size))
     contenders = {
         "gloo": on_group(dist.new_group(backend="gloo")),
         "memmap": on_group(None),
@@ -94,8 +85,7 @@ def _take_part(report: Report, rank: int, plan: Plan, meeting: int, world: str) 
     rows = compare(contenders, WORKS[:2], plan.sizes or SIZES, plan.seconds)
     manager.cleanup()
     loop.close()
-    dist.destroy_process_group()
-    report(rows)
+    return rows
 
 
 def compare(
@@ -112,15 +102,15 @@ def compare(
 
 
 def _measure(contender: Contender, work: str, size: int, seconds: float) -> timing.Times:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    pattern = torch.arange(size // 4 // ranks * ranks).remainder_(1009).float()
-    shard, total = pattern.chunk(ranks)[rank], ranks * (ranks + 1) // 2
+    rank, count = dist.get_rank(), dist.get_world_size()
+    pattern = torch.arange(size // 4 // count * count).remainder_(1009).float()
+    shard, total = pattern.chunk(count)[rank], count * (count + 1) // 2
     expected = {  # Rank r gives (r + 1) * pattern.
         "all_reduce": lambda: total * pattern,
-        "all_gather": lambda: torch.cat([(other + 1) * pattern for other in range(ranks)]),
+        "all_gather": lambda: torch.cat([(other + 1) * pattern for other in range(count)]),
         "broadcast": lambda: pattern,
         "reduce_scatter": lambda: total * shard,
-        "all_to_all": lambda: torch.cat([(other + 1) * shard for other in range(ranks)]),
+        "all_to_all": lambda: torch.cat([(other + 1) * shard for other in range(count)]),
     }[work]()
     tensor = contender.empty(len(pattern))
     output = tensor if work in ("all_reduce", "broadcast") else contender.empty(len(expected))
@@ -135,16 +125,12 @@ def _measure(contender: Contender, work: str, size: int, seconds: float) -> timi
             raise timing.WrongResultError(f"{work} of {size} bytes gave a wrong result.")
         return elapsed
 
-    def slowest(times: list[float]) -> list[float]:
-        dist.all_reduce(merged := torch.tensor(times, dtype=torch.float64), dist.ReduceOp.MAX)
-        return merged.tolist()
-
     first, start = once(), time.perf_counter()
     for _ in range(_WARM_UP):
         once()
-    first, pace = slowest([first, (time.perf_counter() - start) / _WARM_UP])
-    count = max(timing.MIN_CALLS, int(seconds / pace))
-    return timing.summary(first, slowest([once() for _ in range(count)]))
+    first, pace = ranks.slowest([first, (time.perf_counter() - start) / _WARM_UP])
+    calls = max(timing.MIN_CALLS, int(seconds / pace))
+    return timing.summary(first, ranks.slowest([once() for _ in range(calls)]))
 
 
 def _timed(call: Callable[[], Any]) -> float:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from memmap_rpc._bench import timing
+from memmap_rpc._bench import ranks, timing
 from memmap_rpc._bench.plan import Plan, Row
-from memmap_rpc._launch import Report, launch, rendezvous_file
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS = 2048, 256, 4, 4
 _BATCH = 2, 32  # Sequences for each rank, and their length.
@@ -19,16 +17,10 @@ _STEPS_A_SECOND = 20  # How many steps each second of `--seconds` stands for.
 
 
 def run(plan: Plan) -> list[Row]:
-    names = [f"rank {rank}" for rank in range(plan.world_size)]
-    with rendezvous_file() as meeting:
-        return list(launch(_take_part, names, (plan, meeting), None)[0])
+    return ranks.run(_in_each_rank, plan)
 
 
-def _take_part(report: Report, rank: int, plan: Plan, meeting: int) -> None:
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.FileStore(f"/proc/self/fd/{meeting}", plan.world_size)
-    dist.init_process_group("memmap", store=store, rank=rank, world_size=plan.world_size)
+def _in_each_rank(plan: Plan) -> list[Row]:
     trainers = {"gloo": _Trainer(dist.new_group(backend="gloo")), "memmap": _Trainer(None)}
     # They take turns at every step, so that a slow spell of the machine falls on both.
     for _ in range(2 + max(timing.MIN_CALLS, int(plan.seconds * _STEPS_A_SECOND * timing.TURNS))):
@@ -36,10 +28,7 @@ def _take_part(report: Report, rank: int, plan: Plan, meeting: int) -> None:
         # More than two ranks' gradients are added in another order.
         if abs(ours - theirs) > (0 if plan.world_size == 2 else 1e-3):
             raise timing.WrongResultError(f"The loss is {ours} on memmap, and {theirs} on gloo.")
-    rows = [Row("ddp", "transformer step", 0, name, *t.slowest()) for name, t in trainers.items()]
-    trainers.clear()
-    dist.destroy_process_group()
-    report(rows)
+    return [Row("ddp", "transformer step", 0, name, *t.slowest()) for name, t in trainers.items()]
 
 
 class _Trainer:
@@ -70,6 +59,6 @@ class _Trainer:
         return loss.item()
 
     def slowest(self) -> timing.Times:
-        dist.all_reduce(times := torch.tensor(self._times, dtype=torch.float64), dist.ReduceOp.MAX)
-        first, _, *rest = times.tolist()  # DDP rearranges its buckets in the second step.
+        # DDP rearranges its buckets in the second step.
+        first, _, *rest = ranks.slowest(self._times)
         return timing.summary(first, rest)

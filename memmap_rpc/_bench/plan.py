@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-CASES = {
+RPC_CASES = {  # `cases.py` has their work.
     "summary": "the main figures, in a short table",
     "call": "the cost of a call itself",
     "inplace": "a worker changes one row of a tensor that it keeps, and returns the tensor",
@@ -14,6 +14,8 @@ CASES = {
     "echo": "the caller reads all of a result",
     "train": "a training step of a model whose two stages are in two workers",
     "parallel": "a batch is split over the workers",
+}
+CASES = RPC_CASES | {  # Each of the others has a module, which `runner.py` names.
     "serve": "one callee runs a small network for many callers, in batches or not",
     "replay": "adding to a replay buffer, and sampling from it",
     "weights": "publishing and pulling weights",
@@ -21,7 +23,6 @@ CASES = {
     "ddp": "a training step of a small transformer under DistributedDataParallel",
 }
 DEFAULT_CASES = ("call", "inplace", "send", "echo")
-RPC_CASES = ("summary", *DEFAULT_CASES, "lend", "holders", "train", "parallel")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,13 @@ gives the value back.
 """
 
 from memmap_rpc._codec import devices
-from memmap_rpc._codec.code import is_interactive, is_sent_whole
+from memmap_rpc._codec.code import is_sent_whole
 from memmap_rpc._codec.entries import Encoded, Entry
 from memmap_rpc._codec.far_files import boot_id
 from memmap_rpc._codec.kinds import Reason
 from memmap_rpc._codec.loans import Loans, write_back
 from memmap_rpc._codec.packing import CarrierNeededError, Message, pack
-from memmap_rpc._codec.pickler import PLAIN, ByValue, Dialect, by_value, dumps
+from memmap_rpc._codec.pickler import ByValue, Dialect, by_value, dumps
 from memmap_rpc._codec.pieces import overlapping
 from memmap_rpc._codec.rule import (
     DEFAULT_THRESHOLD,
@@ -24,34 +24,3 @@ from memmap_rpc._codec.rule import (
 )
 from memmap_rpc._codec.unpacking import Delivery, expect_writes
 from memmap_rpc._codec.values import decode, encode
-
-__all__ = [
-    "DEFAULT_THRESHOLD",
-    "PLAIN",
-    "ByValue",
-    "CarrierNeededError",
-    "Delivery",
-    "Dialect",
-    "Encoded",
-    "Entry",
-    "Loans",
-    "Message",
-    "Policy",
-    "Reason",
-    "as_lent_part",
-    "boot_id",
-    "by_value",
-    "decode",
-    "devices",
-    "dumps",
-    "encode",
-    "expect_writes",
-    "is_interactive",
-    "is_promised",
-    "is_same_memory",
-    "is_sent_whole",
-    "overlapping",
-    "pack",
-    "prepare_parts",
-    "write_back",
-]

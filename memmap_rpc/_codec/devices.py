@@ -1,4 +1,4 @@
-"""Tensors on accelerators, which cross as copies through the host's memory.
+"""Tensors on accelerators, which cross as copies through the CPU's memory.
 
 Both copies block on their thread's current stream. So what is sent is finished, and what has
 arrived is ready for any stream. A caller applies its device map in both directions: to its request
@@ -49,7 +49,7 @@ def finish_side_stream() -> None:
         stream.synchronize()
 
 
-def to_host(
+def to_cpu(
     entries: Sequence[Entry], mapped: Sequence[bool], device_map: DeviceMap
 ) -> tuple[list[Entry], dict[int, Place]]:
     """Entries that are all on the CPU, and where those that are `mapped` or were not must land."""

@@ -84,7 +84,7 @@ cpdef Message pack(Encoded encoded, Policy policy, device_map=None):
 cdef Encoded _staged(Encoded encoded, Policy policy, device_map):
     """A device map leaves alone what is the same memory."""
     mapped = [not is_same_memory(entry, policy) for entry in encoded.entries]
-    entries, places = devices.to_host(encoded.entries, mapped, device_map)
+    entries, places = devices.to_cpu(encoded.entries, mapped, device_map)
     listed = encode(places).payload
     start = bytes([layout.PLACED]) + len(listed).to_bytes(8, "little")
     return Encoded(start + listed + encoded.payload, entries, encoded.refs)

@@ -6,29 +6,10 @@ import collections
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from memmap_rpc._memory import arena, segments
 from memmap_rpc._memory.pool import pool
-
-
-class _Counts(Mapping[str, int]):
-    """A read-only dict that, unlike a MappingProxyType, can be pickled."""
-
-    def __init__(self, counts: Mapping[str, int]) -> None:
-        self._counts = dict(counts)
-
-    def __getitem__(self, key: str) -> int:
-        return self._counts[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._counts)
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def __repr__(self) -> str:
-        return repr(self._counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +75,7 @@ def stats() -> Stats:
         bytes_live=arena.bytes_held(),
         direct_calls=totals.direct_calls,
         tensorpipe_calls=totals.tensorpipe_calls,
-        fallbacks=_Counts(totals.fallbacks),
+        fallbacks=dict(totals.fallbacks),
         calls=tuple(Call(*call[:3], time.monotonic() - call[3]) for call in calls),
     )
 

@@ -15,24 +15,3 @@ from memmap_rpc._net.sockets import Listener, accept, connect, host_id, listen, 
 from memmap_rpc.errors import BrokenError
 
 ENDED = (BrokenError, CutOffError)  # What a connection raises once either end has closed it.
-
-__all__ = [
-    "ENDED",
-    "KEY_CURE",
-    "NO_SOCKET",
-    "VERSION",
-    "Announcement",
-    "Channel",
-    "Connection",
-    "CutOffError",
-    "Listener",
-    "accept",
-    "checked_name",
-    "connect",
-    "find",
-    "host_id",
-    "listen",
-    "listening",
-    "other_version",
-    "swap_cards",
-]

@@ -57,7 +57,7 @@ class OwnFrontend(Frontend):
     dialect = DIALECT
 
     def __init__(self, info: WorkerInfo, timeout: float) -> None:
-        self._info, self.timeout = info, timeout
+        self._info, self.where, self.timeout = info, repr(info), timeout
 
     def attach(self, runtime: Runtime) -> None:
         def submit(label: str, func: Callable[..., Any], args: Any, timeout: float) -> CallFuture:
@@ -67,6 +67,3 @@ class OwnFrontend(Frontend):
 
     def default_timeout(self) -> float:
         return self.timeout
-
-    def describe(self, name: str) -> str:
-        return repr(self._info)

@@ -68,12 +68,5 @@ def _step(rref: RRef[torch.optim.Optimizer], context_id: int) -> None:
     optimizer, context = rref.local_value(), autograd.find(context_id)
     gradients = {} if context is None else context.gradients  # This worker may have had no part.
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with _stepping:
-        own = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = gradients.get(parameter)
-            optimizer.step()
-        finally:
-            for parameter, gradient in zip(parameters, own, strict=True):
-                parameter.grad = gradient
+    with _stepping, autograd.as_grads(dict(gradients), parameters):
+        optimizer.step()

@@ -11,23 +11,6 @@ from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.rrefs import RRef
 from memmap_rpc._runtime import autograd
 
-__all__ = [
-    "DIALECT",
-    "RRef",
-    "autograd_context",
-    "backward",
-    "context",
-    "get_gradients",
-    "get_rpc_timeout",
-    "get_worker_info",
-    "incarnation",
-    "is_far",
-    "is_running",
-    "rpc_async",
-    "serve",
-    "worker_names",
-]
-
 
 def is_running() -> bool:
     return state.group is not None

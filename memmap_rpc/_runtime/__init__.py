@@ -5,8 +5,7 @@ from memmap_rpc._runtime.batching import ticket_maker
 from memmap_rpc._runtime.client import Token, wait_briefly
 from memmap_rpc._runtime.decorating import batched
 from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
-from memmap_rpc._runtime.executor import Lane
-from memmap_rpc._runtime.failures import Failure, as_stock, gone, overdue, text_of, timed_out
+from memmap_rpc._runtime.failures import Failure, gone, overdue, text_of, timed_out
 from memmap_rpc._runtime.frontend import Frontend
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail
 from memmap_rpc._runtime.naming import name_of
@@ -16,42 +15,3 @@ from memmap_rpc._runtime.refs import UNSET_TIMEOUT, Ref
 from memmap_rpc._runtime.runtime import MIN_THREADS, Runtime
 from memmap_rpc._runtime.server import execute, write_back_error
 from memmap_rpc._runtime.settings import MODES, Settings, choice, choose_as_run_says
-
-__all__ = [
-    "MIN_THREADS",
-    "MODES",
-    "UNSET_TIMEOUT",
-    "CallFuture",
-    "Failure",
-    "Frontend",
-    "Lane",
-    "Later",
-    "Owned",
-    "Peer",
-    "Ref",
-    "Runtime",
-    "Settings",
-    "Token",
-    "as_stock",
-    "async_execution",
-    "async_target",
-    "autograd",
-    "batched",
-    "choice",
-    "choose_as_run_says",
-    "collect_all",
-    "collect_all_hook",
-    "execute",
-    "fail",
-    "gone",
-    "kinds",
-    "later",
-    "name_of",
-    "overdue",
-    "text_of",
-    "ticket_maker",
-    "timed_out",
-    "tracing",
-    "wait_briefly",
-    "write_back_error",
-]

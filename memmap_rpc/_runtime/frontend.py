@@ -12,8 +12,9 @@ from memmap_rpc._runtime.refs import Ref
 
 
 class Frontend:
-    """These defaults serve a runtime that stands alone. An adapter overrides them."""
+    """Each way in to the runtime, which is `memmap_rpc.rpc` or `enable`, has a subclass."""
 
+    where: str  # How this worker is named in the errors of its functions.
     ref_class: type[Ref] = Ref
     # Its `ref_types` may include refs of another system, which are called foreign.
     dialect = Dialect(ref_types=frozenset({Ref}))
@@ -23,15 +24,11 @@ class Frontend:
     relay: Callable[..., Any] | None = None  # See `execute`.
 
     def default_timeout(self) -> float:
-        return 60.0
+        raise NotImplementedError
 
     def worker_info(self, name: str) -> Any:
         """What `owner()` of a ref gives."""
-        return name
-
-    def describe(self, name: str) -> str:
-        """How this worker is named in the errors of its functions."""
-        return name
+        raise NotImplementedError
 
     def encode_result(self, value: Any) -> Encoded:
         return encode(value, self.dialect)

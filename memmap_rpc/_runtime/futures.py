@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Generator
@@ -14,6 +12,7 @@ import torch
 from memmap_rpc._runtime.client import Call
 from memmap_rpc._runtime.failures import Failure, text_of
 from memmap_rpc._util import private
+from memmap_rpc._util.awaiting import until_done
 from memmap_rpc._util.hooks import Hook
 
 _Native = private.NativeFuture
@@ -28,11 +27,6 @@ class CallFuture(torch.futures.Future[Any]):
     """
 
     call: Call | None = None
-
-    @staticmethod
-    def stand_for(failure: Failure) -> Any:
-        """What C++ code takes for the value of a failed future. An adapter may replace this."""
-        return failure
 
     def wait(self) -> Any:
         if self.call is not None:
@@ -51,14 +45,7 @@ class CallFuture(torch.futures.Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         """Cancelling the wait leaves the call running."""
         if not self.done():
-            loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-            def wake(_: object) -> None:
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(woken.set)
-
-            self.add_done_callback(wake)
-            yield from woken.wait().__await__()
+            yield from until_done(self).__await__()
         return _Native.wait(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
@@ -80,7 +67,8 @@ def fail(future: torch.futures.Future[Any], error: BaseException) -> None:
     # through C++ and so is never collected.
     failure = Failure(text_of(error), type(error))
     private.set_unwrap_func(future, functools.partial(_raise, failure))
-    future.set_result(CallFuture.stand_for(failure))
+    # An `async_execution` function may return this future to torch's RPC, which sends its value on.
+    future.set_result(private.as_remote_exception(failure.text, failure.kind))
 
 
 def _raise(failure: Failure, _: object) -> NoReturn:

@@ -47,7 +47,7 @@ class Runtime:
         self,
         name: str,
         prefix: str,
-        frontend: Frontend | None = None,
+        frontend: Frontend,
         threads: int = MIN_THREADS,
         gateway: Gateway | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class Runtime:
         if gateway is not None:
             self.address += f"|{self._place}|{gateway.endpoint}"
         self.label = f"{self.address} {name}".encode()
-        self.frontend = frontend or Frontend()
+        self.frontend = frontend
         self.is_closed, self.has_gateway = False, gateway is not None
         # For calls, refs and tokens. The start is random, so that no two workers' ids collide.
         self.ids: Iterator[int] = itertools.count(secrets.randbits(62))

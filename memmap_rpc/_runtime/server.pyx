@@ -95,7 +95,7 @@ cdef class Server:
 
     def __init__(self, runtime):
         self._runtime, self._frontend, self._table = runtime, runtime.frontend, runtime.table
-        self.where, self._freed, self.inboxes = self._frontend.describe(runtime.name), [], set()
+        self.where, self._freed, self.inboxes = self._frontend.where, [], set()
 
     def activity(self):
         """The calls that have been read and not yet answered, as `stats` lists them."""

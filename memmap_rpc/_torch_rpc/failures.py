@@ -9,20 +9,14 @@ from typing import Any
 import torch
 
 from memmap_rpc import errors
-from memmap_rpc._runtime import CallFuture, Failure, fail, gone, overdue
+from memmap_rpc._runtime import Failure, fail, gone, overdue
 from memmap_rpc._torch_rpc import internals
+from memmap_rpc._util import private
 
 
 def for_torch(value: Any) -> Any:
     """A result as torch wants it. A Failure becomes the record that makes a caller raise."""
-    if type(value) is not Failure:
-        return value
-    # The caller undoes one level of backslash escapes.
-    return internals.RemoteException(value.text.encode("unicode_escape").decode(), value.kind)
-
-
-# An `async_execution` function may return our future to torch, which sends its value on.
-CallFuture.stand_for = staticmethod(for_torch)  # type: ignore[method-assign, assignment]
+    return private.as_remote_exception(value.text, value.kind) if type(value) is Failure else value
 
 
 def is_lost_connection(error: Exception) -> bool:

@@ -23,7 +23,7 @@ class TorchFrontend(Frontend):
     default_timeout = staticmethod(internals.default_timeout)
 
     def __init__(self, agent: Any) -> None:
-        self._description = str(agent.get_worker_info())
+        self.where = str(agent.get_worker_info())
         self._workers: dict[str, Any] = {}
         self._unconfirmed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_static: bool = agent.is_static_group
@@ -32,9 +32,6 @@ class TorchFrontend(Frontend):
         if (info := self._workers.get(name)) is None or not self._is_static:
             info = self._workers[name] = internals.worker_info(name)
         return info
-
-    def describe(self, name: str) -> str:
-        return self._description
 
     def encode_result(self, value: Any) -> Encoded:
         allow_as_result(value)

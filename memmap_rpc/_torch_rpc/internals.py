@@ -60,7 +60,7 @@ server_profile_started = Hook(_PROFILER, "_enable_server_process_global_profiler
 server_profile_ended = Hook(_PROFILER, "_disable_server_process_global_profiler")
 
 PythonUDF = _find(f"{_RPC}.internal.PythonUDF")
-RemoteException = _find(f"{_RPC}.internal.RemoteException")
+_find(f"{_RPC}.internal.RemoteException")  # For `private.as_remote_exception`.
 local_invoke = _find(f"{_RPC}.rref_proxy._local_invoke")
 SYNC = _find(f"{_RPC}.internal.RPCExecMode.SYNC")
 PyRRef = _find(f"{_RPC}.PyRRef")

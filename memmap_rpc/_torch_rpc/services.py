@@ -14,25 +14,6 @@ from memmap_rpc._torch_rpc.group import state
 from memmap_rpc._torch_rpc.internals import autograd_context, groups_joined
 from memmap_rpc._torch_rpc.rrefs import DIALECT
 
-__all__ = [
-    "DIALECT",
-    "DistAutogradContext",
-    "RRef",
-    "autograd_context",
-    "backward",
-    "context",
-    "get_gradients",
-    "get_rpc_timeout",
-    "get_worker_info",
-    "groups_joined",
-    "incarnation",
-    "is_far",
-    "is_running",
-    "rpc_async",
-    "serve",
-    "worker_names",
-]
-
 
 def is_running() -> bool:
     return bool(internals.has_agent())

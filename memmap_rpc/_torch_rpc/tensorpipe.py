@@ -248,7 +248,7 @@ def _serve(
         if type(result := execute(request, envelope[1])) is Later:
             return result.future.then(lambda done: answer(outcome(done)))
         return answer(result)
-    future, where = torch.futures.Future[Any](), state.joined_group().frontend.describe("")
+    future, where = torch.futures.Future[Any](), state.joined_group().frontend.where
 
     def finish(result: Any, error: Exception | None) -> None:
         future.set_result(answer(result if error is None else Failure.kept(error, where)))

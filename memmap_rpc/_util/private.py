@@ -118,3 +118,10 @@ def is_in_torchs_autograd_context() -> bool:
         return bool(module._get_debug_info()["num_autograd_contexts"] and module._current_context())
     except (AttributeError, RuntimeError):
         return False
+
+
+def as_remote_exception(text: str, kind: type[BaseException]) -> Any:
+    """The result that makes a caller of torch's RPC raise. None if torch no longer has that."""
+    record = getattr(sys.modules.get("torch.distributed.rpc.internal"), "RemoteException", None)
+    # The caller undoes one level of backslash escapes.
+    return record and record(text.encode("unicode_escape").decode(), kind)

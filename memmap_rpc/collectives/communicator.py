@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from memmap_rpc._util import deadlines
+from memmap_rpc._util.awaiting import until_done
 from memmap_rpc.collectives.engines import World
 from memmap_rpc.errors import BrokenError, ClosedError, PeerError
 
@@ -133,18 +132,6 @@ class Communicator:
         except world.failures as error:
             kind = WorldLostError if self._worlds.get(world_name) is world else WorldRemovedError
             raise kind(world_name, f"{world.failure or error}.") from None
-
-
-async def until_done(future: concurrent.futures.Future[Any]) -> None:
-    """Unlike `asyncio.wrap_future`, this leaves the future alone when it is cancelled."""
-    loop, over = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            loop.call_soon_threadsafe(over.set)
-
-    future.add_done_callback(wake)
-    await over.wait()
 
 
 def _checked(op: Any) -> Any:

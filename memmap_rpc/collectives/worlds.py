@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from memmap_rpc import _net as net
 from memmap_rpc._util import checks, deadlines
+from memmap_rpc._util.awaiting import until_done
 from memmap_rpc.collectives import stores
-from memmap_rpc.collectives.communicator import Communicator, WorldRemovedError, until_done
+from memmap_rpc.collectives.communicator import Communicator, WorldRemovedError
 from memmap_rpc.collectives.engines import MemmapWorld, TorchWorld, World, in_thread
 from memmap_rpc.collectives.group import Group
 from memmap_rpc.errors import UnsupportedError

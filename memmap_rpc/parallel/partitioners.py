@@ -47,7 +47,7 @@ class TensorDimensionPartitioner:
 
     def __init__(
         self,
-        dim: int,
+        dim: int = 0,
         *,
         exclusive: bool = False,
         keepdim: bool = True,
@@ -77,16 +77,6 @@ def split(
     return slicer.parts(args, kwargs, ranks, rpc.is_far) or [(world.get_rank(), args, kwargs)]
 
 
-def dim_partitioner(
-    dim: int = 0,
-    *,
-    exclusive: bool = False,
-    keepdim: bool = True,
-    workers: Sequence[int | str] | None = None,
-) -> TensorDimensionPartitioner:
-    """A TensorDimensionPartitioner."""
-    return TensorDimensionPartitioner(dim, exclusive=exclusive, keepdim=keepdim, workers=workers)
-
-
+dim_partitioner = TensorDimensionPartitioner
 batch_partitioner = dim_partitioner(0)
 exclusive_batch_partitioner = dim_partitioner(0, exclusive=True)

@@ -15,16 +15,5 @@ from memmap_rpc._runtime.autograd.contexts import (
     new_numbers,
 )
 from memmap_rpc._runtime.autograd.graph import leaves_of
+from memmap_rpc._runtime.autograd.leaves import as_grads
 from memmap_rpc._runtime.autograd.passes import backward
-
-__all__ = [
-    "Context",
-    "Worker",
-    "aliases_in",
-    "backward",
-    "current",
-    "find",
-    "leaves_of",
-    "needing_grad",
-    "new_numbers",
-]
