@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -357,6 +358,42 @@ def test_batch_that_raises_does_so_on_torchs_rpc_without_enable():
     assert via_sync(1, doubled, torch.tensor(3)) == 6
     with pytest.raises(ValueError, match="as planned"):
         via_sync(1, doubled, torch.tensor(666))
+
+
+def test_direct_caller_may_reuse_its_arguments_at_once():
+    tensor, array, fields, tokens = torch.zeros(()), np.zeros(()), TensorDict(n=0), [[]]
+    calls = []
+    for n in range(2):
+        tensor.fill_(n), array.fill(n), fields.fill_("n", n), tokens[0].append(n)
+        calls.append(applied(identity, (tensor, array, fields, {"tokens": tokens, "n": tensor})))
+    for n, (tensor, array, fields, more) in enumerate(map(await_future, calls)):
+        assert tensor == array == fields["n"] == n and more["tokens"] == [[*range(n + 1)]]
+
+
+def alone():
+    """How many functions were running, this one included."""
+    sizes.append(None)
+    time.sleep(0.005)
+    count = len(sizes)
+    sizes.pop()
+    return count
+
+
+@batched(max_wait=0.001)
+def alone_in_batches(x):
+    return alone()
+
+
+def ask_directly():
+    return alone_in_batches(None).wait()
+
+
+@fragile_world(num_worker_threads=1)
+def test_worker_with_one_thread_runs_nothing_beside_a_batch_and_may_call_it_directly():
+    for _ in range(10):
+        calls = [rpc.rpc_async(1, alone_in_batches, (None,)), rpc.rpc_async(1, ask_directly)]
+        calls += [rpc.rpc_async(1, alone), rpc.rpc_async(1, alone_in_batches, (None,))]
+        assert torch.futures.wait_all(calls) == [1] * 4
 
 
 def test_bad_options_are_named():

@@ -117,6 +117,9 @@ def test_work_that_comes_after_the_threads_have_ended_is_done():
     kept["future"].set_result(None)
     eventually(lambda: not runtime.executor.unfinished)  # A graceful shutdown waits for that.
     eventually(call.then(id).done)
+    for task in (*[gate.wait] * 4, gate.set):
+        runtime.executor.submit(task)
+    eventually(lambda: not runtime.executor.unfinished)
 
 
 def meet():

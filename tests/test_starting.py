@@ -456,11 +456,13 @@ def keep_calling():
     except memmap_rpc.errors.ClosedError:
         pass
 
+batch_of_one = memmap_rpc.batched(max_size=1)(work)
 memmap_rpc.enable()
 join_locally("only", 0, 1, f"file://{sys.argv[1]}", None)
 kept = rpc.remote(0, time.sleep, (1000,)), rpc.rpc_async(0, time.sleep, (1000,))
 threading.Thread(target=keep_calling, daemon=True).start()
 time.sleep(0.3)
+pending = [batch_of_one(torch.ones(300, 300)) for _ in range(100)]
 print("exits")
 """
 

@@ -16,12 +16,17 @@ from typing import Any
 from memmap_rpc._rpc.autograd import ddp_forward, ddp_forward_hook
 from memmap_rpc._rpc.group import Group, state
 from memmap_rpc._rpc.workers import Member
-from memmap_rpc._runtime import CallFuture, Later, Peer, collect_all, collect_all_hook
+from memmap_rpc._runtime import (
+    ABRUPT_SECONDS,
+    CallFuture,
+    Later,
+    Peer,
+    collect_all,
+    collect_all_hook,
+)
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
-# How long an abrupt shutdown, or the interpreter's exit, waits for the functions that are running.
-ABRUPT_SECONDS = 2.0
 _HOOKS = (collect_all_hook, collect_all), (ddp_forward_hook, ddp_forward)
 
 left: set[str] = set()  # The groups that this process has been in.

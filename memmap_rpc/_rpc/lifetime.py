@@ -15,7 +15,7 @@ from memmap_rpc._rpc import leaving, options
 from memmap_rpc._rpc.group import state
 from memmap_rpc._rpc.joining import Joiner
 from memmap_rpc._rpc.workers import WorkerInfo
-from memmap_rpc._runtime import choose_as_run_says
+from memmap_rpc._runtime import ABRUPT_SECONDS, choose_as_run_says
 from memmap_rpc._util import checks, deadlines
 from memmap_rpc.errors import MemmapRpcError
 
@@ -105,4 +105,4 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         graceful = False
         raise
     finally:
-        leaving.close(group, deadline if graceful else deadlines.after(leaving.ABRUPT_SECONDS))
+        leaving.close(group, deadline if graceful else deadlines.after(ABRUPT_SECONDS))

@@ -4,7 +4,13 @@ from memmap_rpc._runtime import autograd, kinds, tracing
 from memmap_rpc._runtime.batching import ticket_maker
 from memmap_rpc._runtime.client import Token, wait_briefly
 from memmap_rpc._runtime.decorating import batched
-from memmap_rpc._runtime.execution import Later, async_execution, async_target, later
+from memmap_rpc._runtime.execution import (
+    ABRUPT_SECONDS,
+    Later,
+    async_execution,
+    async_target,
+    later,
+)
 from memmap_rpc._runtime.failures import Failure, gone, overdue, text_of, timed_out
 from memmap_rpc._runtime.frontend import Frontend
 from memmap_rpc._runtime.futures import CallFuture, collect_all, collect_all_hook, fail

@@ -10,12 +10,13 @@ cdef class Ticket:
     cdef list leaves
     cdef Py_ssize_t rows
     cdef double made_at
+    cdef Executor executor
     # Its result goes either to a request of a server's, or to a future.
     cdef object server, inbox, request, future
 
     cdef hand_in(self, Executor executor, Lane lane)
-    cdef bint is_wanted(self)
-    cdef answer(self, result, Executor executor)
+    cdef bint refuse(self) except -1
+    cdef answer(self, result)
 
 
 cdef class Batcher:

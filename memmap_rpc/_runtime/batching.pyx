@@ -5,7 +5,7 @@ read, it runs the batch and answers each call. So a lone call changes threads no
 other. The GIL is the only lock.
 """
 
-import functools
+import atexit
 import os
 from types import MethodType
 
@@ -14,24 +14,28 @@ from cpython.pythread cimport PyThread_get_thread_ident
 import torch
 
 from memmap_rpc._runtime import autograd
+from memmap_rpc._runtime.execution import ABRUPT_SECONDS
 from memmap_rpc._runtime.failures import Failure
 from memmap_rpc._runtime.futures import CallFuture, fail
-from memmap_rpc._util import timer
-from memmap_rpc.errors import MemmapRpcError
+from memmap_rpc._util import deadlines, timer
+from memmap_rpc.errors import ClosedError, MemmapRpcError
 
 from memmap_rpc._memory.libc cimport PyGC_Disable, PyGC_Enable
 from memmap_rpc._memory.waits cimport now
 from memmap_rpc._runtime.inbox cimport Inbox
 from memmap_rpc._runtime.naming cimport name_of
-from memmap_rpc._runtime.stacking cimport Flattener, joined, rows_of
+from memmap_rpc._runtime.stacking cimport Flattener, copy_of, joined, rows_of
 
 BATCHER = "_memmap_rpc_batcher"  # The attribute of a batched function.
 
 cdef object current_context = autograd.current.get, is_grad_enabled = torch.is_grad_enabled
-# For as long as they have calls. They go by the batcher's name, since each call of a notebook's
-# function brings a copy of the batcher, and yet those calls belong in one batch.
-cdef dict queues = {}
-cdef dict running = {}  # By thread, the queue whose function that thread is in.
+cdef double RETRY_SECONDS = 1e-3
+# A *function* here is a batcher's name and the id of an owner. Each call of a notebook's function
+# brings a copy of the batcher, and yet those calls belong in one batch.
+cdef dict queues = {}  # By function and lane, for as long as they have calls.
+cdef dict running = {}  # By thread, the function that it is in.
+cdef dict called = {}  # For each of those, the functions that it has called and may wait for.
+cdef Executor spare = None  # For calls that come through no server.
 
 
 class BatchFuture(CallFuture):
@@ -44,25 +48,37 @@ cdef class Ticket:
     cdef hand_in(self, Executor executor, Lane lane):
         cdef bint was_collecting = PyGC_Disable()
         try:
-            key = self.batcher.name, id(self.owner)
-            if (queue := queues.get(key)) is None:
-                queue = queues[key] = _Queue(key, self.batcher, self.owner)
+            self.executor, function = executor, (self.batcher.name, id(self.owner))
             if self.future is not None and (caller := running.get(PyThread_get_thread_ident())):
-                (<_Queue>caller).note_call(queue)
-            (<_Queue>queue).add(self, executor, lane)
+                if _may_wait_for(function, caller):
+                    raise MemmapRpcError(
+                        f"The batched function {name_of(self.batcher.func, ())} was called from "
+                        "inside its own batch, which must end before that call can run. Move the "
+                        "work that both need into a plain function."
+                    )
+                called[caller].add(function)
+            if (queue := queues.get((function, lane))) is None:
+                queue = queues[function, lane] = _Queue(function, lane, self.batcher, self.owner)
+            (<_Queue>queue).add(self)
         finally:
             if was_collecting:
                 PyGC_Enable()
 
-    cdef bint is_wanted(self):
-        """A worker that has shut down runs no more of its callers' calls."""
-        return self.future is not None or not (<Inbox>self.inbox).executor.is_closed
+    cdef bint refuse(self) except -1:
+        """Returns whether it did so, which is once the executor is closed."""
+        if self.executor.is_closed and self.future is not None:
+            self.answer(Failure("The interpreter is exiting.", ClosedError))
+        return self.executor.is_closed
 
-    cdef answer(self, result, Executor executor):
+    cdef answer(self, result):
         if self.future is None:
             self.server.finish_quietly(self.inbox, self.request, result)
         else:  # In a task of its own, since a callback may wait for another call of the function.
-            executor.submit(_complete, (self.future, result))
+            self.executor.submit(_complete, (self.future, result))
+
+
+cdef bint _may_wait_for(function, other) except -1:
+    return function == other or any([_may_wait_for(f, other) for f in called.get(function, ())])
 
 
 def _complete(future, result):
@@ -94,10 +110,12 @@ cdef class Batcher:
         ticket.rows = 1 if flattener.rows < 0 else flattener.rows
         return ticket
 
-    def submit(self, /, *args, **kwargs):
-        """For any other caller, which gets a future."""
+    def submit(self, tuple args, dict kwargs, bint is_urgent):
+        """For any other caller, which gets a future and may then reuse its arguments."""
         cdef Ticket ticket = self.ticket(*args, **kwargs)
-        ticket.future = BatchFuture()
+        ticket.future, ticket.leaves = BatchFuture(), [copy_of(leaf) for leaf in ticket.leaves]
+        if is_urgent:
+            ticket.made_at -= self.max_wait
         ticket.hand_in(_spare_executor(), None)
         return ticket.future
 
@@ -112,17 +130,33 @@ cpdef ticket_maker(func):
     return batcher.ticket if plain is func else MethodType(batcher.ticket, func.__self__)
 
 
-@functools.cache
-def _spare_executor():
-    executor = Executor()
-    executor.start()
-    return executor
+cdef Executor _spare_executor():
+    global spare
+    if spare is None:
+        spare = Executor()
+        try:
+            spare.start()
+        except RuntimeError:
+            spare = None
+            raise
+    return spare
+
+
+@atexit.register
+def _close_spare():
+    """A thread that is inside torch as the interpreter ends would abort the process."""
+    global spare
+    executor, spare = spare, None
+    if executor is not None:
+        executor.close()
+        deadlines.poll_until(lambda: not executor.unfinished, deadlines.after(ABRUPT_SECONDS))
 
 
 def _leave_to_parent():
-    queues.clear()
-    running.clear()
-    _spare_executor.cache_clear()
+    global spare
+    spare = None
+    for table in (queues, running, called):
+        table.clear()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
@@ -136,47 +170,34 @@ cdef class _Group:
 
 
 cdef class _Queue:
-    """The calls of one function, or of one object's method. One batch runs at a time."""
+    """The calls of one function. Those that must wait for a worker's only lane have their own."""
 
     cdef Batcher batcher
-    cdef object key, owner
+    cdef object function, owner
     cdef dict groups  # By kind, in the order in which they take turns.
     cdef Executor executor
     cdef Lane lane
     cdef bint is_active  # A task is running its batches, or is about to.
     cdef double alarm_at
-    cdef set called  # The queues that the running batch has called directly, and may wait for.
 
-    def __cinit__(self, key, Batcher batcher, owner):
-        self.key, self.batcher, self.owner, self.groups = key, batcher, owner, {}
-        self.called = set()
+    def __cinit__(self, function, Lane lane, Batcher batcher, owner):
+        self.function, self.lane, self.batcher, self.owner = function, lane, batcher, owner
+        self.groups = {}
 
-    cdef note_call(self, _Queue callee):
-        if callee.may_wait_for(self):
-            raise MemmapRpcError(
-                f"The batched function {name_of(callee.batcher.func, ())} was called from inside "
-                "its own batch, which must end before that call can run. Move the work that both "
-                "need into a plain function."
-            )
-        self.called.add(callee)
-
-    cdef bint may_wait_for(self, _Queue other) except -1:
-        return self is other or any([(<_Queue>each).may_wait_for(other) for each in self.called])
-
-    cdef add(self, Ticket ticket, Executor executor, Lane lane):
+    cdef add(self, Ticket ticket):
         cdef _Group group = self.groups.get(ticket.kind)
         if group is None:
             group = self.groups[ticket.kind] = _Group.__new__(_Group)
             group.tickets = []
         group.tickets.append(ticket)
         group.rows += ticket.rows
-        self.executor, self.lane = executor, lane
+        self.executor = ticket.executor
         if not self.is_active and (group.rows >= self.batcher.max_size or not self.has_alarm()):
             self.is_active = True
             if ticket.future is None:
-                executor.defer(self.run, lane)
+                self.executor.defer(self.run, self.lane)
             else:
-                executor.submit(self.run)
+                self.executor.submit(self.run)
 
     cdef bint has_alarm(self) noexcept:
         return self.alarm_at > now()
@@ -189,12 +210,14 @@ cdef class _Queue:
     def run(self):
         tickets = None
         try:
-            if (tickets := self.next_batch()) is not None:
-                if wanted := [ticket for ticket in tickets if (<Ticket>ticket).is_wanted()]:
+            if self.function in called:  # Its other queue is running a batch.
+                timer.call_later(RETRY_SECONDS, self._on_alarm)
+            elif (tickets := self.next_batch()) is not None:
+                if wanted := [ticket for ticket in tickets if not (<Ticket>ticket).refuse()]:
                     self.run_batch(wanted)
         finally:
             if not self.groups:
-                del queues[self.key]
+                del queues[self.function, self.lane]
             elif tickets is None:
                 self.is_active = False
             else:
@@ -235,7 +258,7 @@ cdef class _Queue:
             if ticket.future is None:
                 (<Inbox>ticket.inbox).begin(ticket.request)
         outer, thread = autograd.current.set(context), PyThread_get_thread_ident()
-        running[thread] = self
+        running[thread], called[self.function] = self.function, set()
         try:
             if grad_is_on and is_grad_enabled():
                 results = self.results_of(tickets)
@@ -245,12 +268,11 @@ cdef class _Queue:
         except BaseException as error:
             where = "a batch" if ticket.server is None else ticket.server.where
             results = [Failure.reported(error, where)] * len(tickets)
-        del running[thread]
-        self.called.clear()
+        del running[thread], called[self.function]
         autograd.current.reset(outer)
         for ticket, result in zip(tickets, results):
             ticket.leaves = None
-            ticket.answer(result, self.executor)
+            ticket.answer(result)
         for inbox in {ticket.inbox for ticket in tickets if ticket.future is None}:
             inbox.wake_caller()
 

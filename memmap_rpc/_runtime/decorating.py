@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import secrets
@@ -66,4 +67,8 @@ def _submit(batcher: Batcher, args: Any, kwargs: Any) -> Any:
             "A batched function cannot be called in a context of torch's distributed autograd. "
             "Call it outside the context, or use memmap_rpc.rpc."
         )
-    return batcher.submit(*args, **kwargs)
+    future = batcher.submit(args, kwargs, is_serial := private.is_torchs_only_rpc_thread())
+    if is_serial:  # Such a worker promises that its calls run one at a time.
+        with contextlib.suppress(Exception):
+            future.wait()
+    return future

@@ -1,4 +1,4 @@
-"""Functions whose result comes later than their return."""
+"""When a function ends: its result may come later than its return, or too late."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from memmap_rpc._util import private
 from memmap_rpc.errors import MemmapRpcError
 
 ASYNC_MARK = "_wrapped_async_rpc_function"
+# How long an abrupt shutdown, or the interpreter's exit, waits for the functions that are running.
+ABRUPT_SECONDS = 2.0
 
 
 class Later(NamedTuple):

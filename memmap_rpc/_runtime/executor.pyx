@@ -240,7 +240,8 @@ cdef class Executor:
         cdef unsigned long thread = PyThread_get_thread_ident()
         self.free -= 1
         self.busy += 1
-        if not (self.free or self.is_closed):  # Others took tasks while this thread read its own.
+        # Others may have taken tasks, or have ended, while this thread read its own.
+        if not self.free and (self.ready or self.deferred or not self.is_closed):
             self.recruit()
         self.newest, self.slow_at = thread, now() + task.patience
         try:

@@ -64,6 +64,19 @@ cdef class Flattener:
         return shape[1:]
 
 
+cdef copy_of(leaf):
+    """Of an object that is neither data nor a container, the object itself."""
+    if isinstance(leaf, ndarray):
+        return leaf.copy()
+    if _is_batch(leaf):
+        return leaf.clone()
+    if type(leaf) is list or type(leaf) is tuple:
+        return type(leaf)([copy_of(item) for item in leaf])
+    if type(leaf) is dict:
+        return {key: copy_of(item) for key, item in leaf.items()}
+    return leaf.copy() if type(leaf) is set or type(leaf) is bytearray else leaf
+
+
 cdef joined(tuple layout, columns, bint stacks):
     """`columns` is an iterator that gives, for each leaf, its value in every call."""
     cdef int kind = layout[0]

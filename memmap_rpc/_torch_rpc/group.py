@@ -10,15 +10,13 @@ import secrets
 from typing import Any, NamedTuple
 
 from memmap_rpc import _net as net
-from memmap_rpc._runtime import MIN_THREADS, Frontend, Peer, Runtime
+from memmap_rpc._runtime import ABRUPT_SECONDS, MIN_THREADS, Frontend, Peer, Runtime
 from memmap_rpc._torch_rpc import internals
 from memmap_rpc._util import deadlines
 from memmap_rpc.errors import MemmapRpcError, PeerError
 
 # How long the first call to a worker waits for it to call enable(), perhaps just after init_rpc.
 _ENABLE_SECONDS = 3.0
-# How long an abrupt shutdown, or the interpreter's exit, waits for the functions that are running.
-_ABRUPT_SECONDS = 2.0
 _SERIAL = "serial_"  # In the address of a worker that has one RPC thread.
 _REJOINED = "rejoined_"  # In that of a process that has been in an earlier group.
 
@@ -86,7 +84,7 @@ class Group:
     def close(self) -> None:
         # Calls that their callers gave up on may still be running.
         atexit.unregister(self.close)
-        self.runtime.close(deadlines.after(None if self.closing else _ABRUPT_SECONDS))
+        self.runtime.close(deadlines.after(None if self.closing else ABRUPT_SECONDS))
 
     def _named(self, name: str) -> Member | None:
         known = self._members.get(name)

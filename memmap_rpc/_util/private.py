@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import threading
 from typing import Any, NoReturn
 
 import torch
@@ -116,6 +117,17 @@ def is_in_torchs_autograd_context() -> bool:
     try:
         # Asking for the context costs 21 us when there is none.
         return bool(module._get_debug_info()["num_autograd_contexts"] and module._current_context())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def is_torchs_only_rpc_thread() -> bool:
+    """Python calls a thread that it has not started a dummy."""
+    if not threading.current_thread().name.startswith("Dummy"):
+        return False
+    module: Any = sys.modules.get("torch.distributed.rpc")
+    try:
+        return bool(module._get_current_rpc_agent()._get_backend_options().num_worker_threads == 1)
     except (AttributeError, RuntimeError):
         return False
 
