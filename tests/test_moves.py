@@ -6,6 +6,7 @@ import ctypes
 import gc
 import hashlib
 import queue
+import sys
 import threading
 import time
 
@@ -29,9 +30,12 @@ from harness import (
 
 import memmap_rpc
 from memmap_rpc import is_shared, share
+from memmap_rpc._memory import use
+from memmap_rpc._util.threads import resting
 from memmap_rpc.errors import SharingWarning
 
 WRITERS = (
+    lambda tensor: tensor.add_(1),  # The others first let go of the GIL for something else.
     lambda tensor: tensor[1].add_(1),
     lambda tensor: torch.add(tensor[1], 1, out=tensor[1]),
     lambda tensor: tensor.data[1].add_(1),
@@ -69,6 +73,32 @@ def test_share_loses_no_write_of_another_thread(write):
         with in_threads(write, tensor) as calls:
             assert is_shared(share(tensor[0]))
         assert tensor[1].unique().tolist() == [len(calls)]
+
+
+@pytest.mark.parametrize("make", [torch.zeros, lambda size: torch.from_numpy(np.zeros(size))])
+def test_no_thread_runs_between_the_proof_and_the_end_of_a_move(make):
+    """The collector is off for just that time. A thread that waits takes any GIL that is let go."""
+    stop, seen = threading.Event(), set()
+
+    def watch():
+        resting.add(threading.get_ident())
+        while not stop.is_set():
+            seen.add(gc.isenabled())
+        resting.remove(threading.get_ident())
+
+    share(make(1))  # The first one also runs Python code, after its swap.
+    _uses = [use(0, 0) for _ in range(200_000)]  # The proof is then long enough for it to ask.
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=watch)
+    sys.setswitchinterval(1e-6)
+    thread.start()
+    try:
+        for _ in range(20):
+            assert is_shared(share(torch.nn.ParameterList([make(50_000)]))[0])
+    finally:
+        stop.set()
+        thread.join(DEADLINE)
+        sys.setswitchinterval(interval)
+    assert seen == {True}
 
 
 def test_share_loses_no_write_behind_the_generators_mutex():

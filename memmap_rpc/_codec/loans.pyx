@@ -184,10 +184,12 @@ cdef class Loans:
     cdef void close(self, bint is_answered) noexcept:
         cdef Loan loan
         cdef bint was_collecting = PyGC_Disable()
-        each, self.each = self.each, []
+        # A tensor that dies lets another thread in, so none may until all the loans have ended.
+        each, self.each, tensors = self.each, [], []
         try:
             for loan in each if loans_epoch == epoch and in_flight is not None else ():
                 if in_flight.get(loan.id) is loan and <size_t><void*>self in loan.holders:
+                    tensors.append(loan.holders[<size_t><void*>self])
                     loan.end(<size_t><void*>self, is_answered)
         finally:
             if was_collecting:

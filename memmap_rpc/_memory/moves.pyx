@@ -9,7 +9,8 @@ keeps the GIL, which stops new operations from starting, and needs three facts a
 - For a move that nobody asked for, the storage has no users but the tensors that are being sent,
   and C++ code holds none of those.
 
-From the proof to the end of the move no Python code runs, since that could hand the GIL over.
+From the proof to the end of the move no Python code runs and no tensor dies, since either could
+hand the GIL over.
 """
 
 import gc
@@ -169,7 +170,8 @@ cdef bint move(storage, list only_users, Role role) except -1:
         if place is None or place.region is not None:  # That one stays with the old buffer.
             place = new_place(storage, None, PRIVATE)
         place.region = region
-        other = anchored(place, torch.uint8).untyped_storage()
+        flat = anchored(place, torch.uint8)  # It must outlive the swap.
+        other = flat.untyped_storage()
         old.storage = other if nbytes else other[0:0]
         make_resizable(old.storage)
         pages.copy_in(helpers, <char*>region.address, <char*>address, nbytes, NULL)
