@@ -32,13 +32,15 @@ def test_libraries_import_on_our_own_rpc_and_a_name_that_it_lacks_says_so(tmp_pa
 
 
 LIBRARIES = """
-import pytest, torch, torch_geometric.distributed, torchopt.distributed
+import pytest, torch, torchopt.distributed
 from torch.distributed import rpc
 
 import memmap_rpc
 
 assert torch._C._distributed_rpc.PyRRef is memmap_rpc.rpc.RRef and rpc.AllGatherStates()
-assert not torch_geometric.distributed.rpc.rpc_is_initialized()
+if hasattr(torch.jit, "script"):  # Without it, PyTorch Geometric cannot be imported at all.
+    import torch_geometric.distributed
+    assert not torch_geometric.distributed.rpc.rpc_is_initialized()
 with pytest.raises(AttributeError, match="memmap_rpc.rpc has replaced .* lacks its _wait_all"):
     rpc.api._wait_all
 with pytest.raises(ImportError, match="lacks its _invoke_rpc"):

@@ -7,8 +7,6 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from memmap_rpc._codec import Dialect
 from memmap_rpc._rpc.futures import Future
 from memmap_rpc._rpc.remote_module import RemoteModule, reduce_remote_module
@@ -30,12 +28,12 @@ def _find_script_function(name: str) -> Any:
 
 
 def _reduce_script_module(module: Any) -> tuple[Any, ...]:
-    torch.jit.save(module, file := io.BytesIO())
+    private.save_script(module, file := io.BytesIO())
     return _load_script_module, (file.getvalue(),)
 
 
 def _load_script_module(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))
+    return private.load_script(io.BytesIO(saved))
 
 
 DIALECT = Dialect(

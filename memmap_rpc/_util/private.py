@@ -82,6 +82,8 @@ saved_tensors_hooks = names.find("_C._autograd._top_saved_tensors_default_hooks"
 
 ScriptFunction = names.find("_C.ScriptFunction")
 ScriptModule = names.find("jit._script.RecursiveScriptModule")
+save_script = names.find("jit._serialization.save")
+load_script = names.find("jit._serialization.load")
 find_script = names.find("jit._state._python_cu.find_function")
 
 RPC_CORE = "torch._C._distributed_rpc"  # The name of a module that `--replace-rpc` replaces.
