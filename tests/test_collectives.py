@@ -46,7 +46,7 @@ PERIOD = 65_521  # A prime, so that no step of a collective is a multiple of it.
 @functools.cache
 def random_values(dtype):
     """The same in every rank. Drawing each case's values would take longer than its collective."""
-    generator, size = torch.Generator().manual_seed(0), (PERIOD,)
+    generator, size = torch.Generator().manual_seed(0), (2 * PERIOD,)
     if dtype in INTEGERS:
         return torch.randint(2 if dtype is torch.bool else 100, size, generator=generator).to(dtype)
     wide = dtype if dtype.itemsize >= 4 else torch.float32
@@ -69,8 +69,8 @@ class Case:
 
     def values(self, *owner, rows=None):
         start, rows = hash((self.seed, *owner)) % PERIOD, self.rows if rows is None else rows
-        repeated = random_values(self.dtype).repeat(3 * rows // PERIOD + 2)
-        return repeated[start : start + 3 * rows].view(rows, 3)
+        period = random_values(self.dtype)[start : start + min(3 * rows, PERIOD)]
+        return period.repeat(3 * rows // PERIOD + 1)[: 3 * rows].view(rows, 3)
 
     def laid_out(self, values):
         """The same values in a layout of this rank's own choice."""
