@@ -37,12 +37,14 @@ def _label(_: object) -> str:
 
 
 def model() -> nn.Module:
-    """The same in every process."""
+    """The same in every process, though calls may draw from torch's own generator meanwhile."""
     if "model" not in kept:
-        torch.manual_seed(0)
         first, second, third = map(nn.Linear, _WIDTHS, _WIDTHS[1:])
-        kept["model"] = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third)
-        kept["model"].requires_grad_(False)
+        network = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third).requires_grad_(False)
+        generator = torch.Generator().manual_seed(0)
+        for parameter in network.parameters():
+            parameter.uniform_(-0.05, 0.05, generator=generator)
+        kept["model"] = network
     return kept["model"]  # type: ignore[no-any-return]
 
 
