@@ -75,30 +75,38 @@ def test_share_loses_no_write_of_another_thread(write):
         assert tensor[1].unique().tolist() == [len(calls)]
 
 
-@pytest.mark.parametrize("make", [torch.zeros, lambda size: torch.from_numpy(np.zeros(size))])
-def test_no_thread_runs_between_the_proof_and_the_end_of_a_move(make):
+def share_beside_a_watcher():
     """The collector is off for just that time. A thread that waits takes any GIL that is let go."""
-    stop, seen = threading.Event(), set()
+    stop, seen, events = threading.Event(), set(), set()
+
+    def share_each_way():
+        for tensor in (torch.zeros(50_000), torch.from_numpy(np.zeros(50_000))):
+            assert is_shared(share(torch.nn.ParameterList([tensor]))[0])
 
     def watch():
         resting.add(threading.get_ident())
         while not stop.is_set():
             seen.add(gc.isenabled())
-        resting.remove(threading.get_ident())
 
-    share(make(1))  # The first one also runs Python code, after its swap.
+    share_each_way()  # The first move also runs Python code, after its swap.
     _uses = [use(0, 0) for _ in range(200_000)]  # The proof is then long enough for it to ask.
-    interval, thread = sys.getswitchinterval(), threading.Thread(target=watch)
     sys.setswitchinterval(1e-6)
-    thread.start()
-    try:
-        for _ in range(20):
-            assert is_shared(share(torch.nn.ParameterList([make(50_000)]))[0])
-    finally:
-        stop.set()
-        thread.join(DEADLINE)
-        sys.setswitchinterval(interval)
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    for _ in range(20):
+        share_each_way()
+    stop.set()
+    thread.join(DEADLINE)
     assert seen == {True}
+    resting.clear()
+    threading.Thread(target=lambda: time.sleep(DEADLINE), daemon=True).start()
+    sys.addaudithook(lambda event, _: gc.isenabled() or events.add(event))
+    share_each_way()
+    assert events == {"sys._current_frames"}
+
+
+def test_no_thread_runs_between_the_proof_and_the_end_of_a_move():
+    with processes() as start:
+        succeed(start(share_beside_a_watcher))
 
 
 def test_share_loses_no_write_behind_the_generators_mutex():

@@ -10,7 +10,8 @@ keeps the GIL, which stops new operations from starting, and needs three facts a
   and C++ code holds none of those.
 
 From the proof to the end of the move no Python code runs and no tensor dies, since either could
-hand the GIL over.
+hand the GIL over. An audit hook is Python code too. One may run as the frames are asked for, so
+that comes first, and neither `id` nor `frame.f_code` is used afterwards.
 """
 
 import gc
@@ -39,6 +40,12 @@ from memmap_rpc._memory.storage cimport (
     LENT, PRIVATE, SHARED, Place, anchored, make_resizable, new_place, place_of, set_role,
 )
 from memmap_rpc._memory.waits cimport now
+
+
+cdef extern from "frameobject.h":
+    ctypedef struct PyFrameObject
+    object PyFrame_GetCode "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
+
 
 CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 BUSY = "another thread or operation might be writing to it"
@@ -122,27 +129,28 @@ cdef bint _others_wait() except -1:
     cdef unsigned long own = PyThread_get_thread_ident()
     for thread, frame in _frames().items():
         if thread != own and thread not in resting:
-            if not verdicts.get((frame.f_code, frame.f_lasti)):
+            if not verdicts.get((PyFrame_GetCode(<PyFrameObject*>frame), frame.f_lasti)):
                 return False
     return True
 
 
 cdef bint _has_no_other_users(storage, list tensors) except -1:
-    cdef dict users = {id(tensor): tensor for tensor in tensors}, holders = dict.fromkeys(users, 1)
+    cdef dict users = {<size_t><void*>tensor: tensor for tensor in tensors}
+    cdef dict holders = dict.fromkeys(users, 1)
     for tensor in list(users.values()):
         if (base := tensor._base) is not None:  # A view holds its base.
-            users[id(base)], holders[id(base)] = base, holders.get(id(base), 1) + 1
+            key = <size_t><void*>base
+            users[key], holders[key] = base, holders.get(key, 1) + 1
     if private.storage_use_count(storage._cdata) != len(users) + 1:  # `storage` is one too.
         return False
     return all([tensor._use_count() == holders[key] for key, tensor in users.items()])
 
 
-cdef bint _is_proven(storage, list only_users) except -1:
-    if only_users is not None:
-        with private.without_torch_function():
-            if not _has_no_other_users(storage, only_users):
-                return False
-    return _is_unused(storage.data_ptr(), storage.nbytes()) and _others_wait()
+cdef bint _is_proven(list storages, list only_users) except -1:
+    if not (_others_wait() and all([_is_unused(s.data_ptr(), s.nbytes()) for s in storages])):
+        return False
+    with private.without_torch_function():
+        return only_users is None or _has_no_other_users(storages[0], only_users)
 
 
 cdef bint move(storage, list only_users, Role role) except -1:
@@ -151,7 +159,7 @@ cdef bint move(storage, list only_users, Role role) except -1:
     With `only_users`, the storage must have no others. May raise OutOfMemoryError.
     """
     threads.judge_threads(_frames())
-    if not _is_proven(storage, only_users):
+    if not _is_proven([storage], only_users):
         return False
     cdef size_t address = storage.data_ptr(), nbytes = storage.nbytes()
     cdef size_t helpers = pages.threads_for(nbytes)
@@ -162,7 +170,7 @@ cdef bint move(storage, list only_users, Role role) except -1:
     cdef _OldBuffer old = _OldBuffer.__new__(_OldBuffer)
     cdef bint was_collecting = PyGC_Disable()
     try:
-        if not _is_proven(storage, only_users) or not storage.resizable():
+        if not _is_proven([storage], only_users) or not storage.resizable():
             return False
         if (storage.data_ptr(), storage.nbytes()) != (address, nbytes):
             return False
@@ -231,7 +239,7 @@ def rebind(list copies, list aliases, double deadline):
         threads.judge_threads(_frames())
         was_collecting = PyGC_Disable()
         try:
-            if all([_is_proven(source, None) for source, _ in copies]):
+            if _is_proven([source for source, _ in copies], None):
                 for source, target in copies:
                     _copy_storage(source, target)
                 with private.without_torch_function():
