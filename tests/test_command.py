@@ -14,6 +14,7 @@ from harness import (
     QUICK_START,
     forked,
     free_port,
+    moving,
     processes,
     python,
     succeed,
@@ -26,7 +27,7 @@ from memmap_rpc._cli import bench, doctor, main
 from memmap_rpc._memory import libc
 
 
-@pytest.mark.parametrize("flags", [[], ["--plain"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--plain"], marks=moving)])
 def test_reference_program(flags):
     done = forked(EXAMPLES / "inplace.py", *flags)
     assert done.stdout.count("100 calls") == 2 and done.stderr == ""

@@ -22,6 +22,7 @@ from harness import (
 from torch import nn
 
 import memmap_rpc
+from memmap_rpc._codec import devices
 from memmap_rpc._launch import rendezvous_file
 
 
@@ -189,3 +190,9 @@ def use_mixed_groups(rank, meeting):
 def test_process_group_has_another_backend_for_another_device():
     with rendezvous_file() as meeting, processes() as start:
         succeed(*(start(use_mixed_groups, rank, meeting) for rank in range(2)))
+
+
+def test_build_of_torch_for_a_gpu_works_on_a_host_without_one(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    devices.finish_side_stream()
+    assert devices.count() == torch.cuda.device_count()

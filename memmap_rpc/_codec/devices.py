@@ -33,7 +33,7 @@ def has_dense(tensor: torch.Tensor) -> bool:
 
 
 def count() -> int:
-    return int(torch.get_device_module().device_count()) if _kind() else 0
+    return int(torch.get_device_module(kind).device_count()) if (kind := _kind()) else 0
 
 
 def named(device: Any) -> torch.device:
@@ -44,7 +44,7 @@ def named(device: Any) -> torch.device:
 
 def finish_side_stream() -> None:
     """Call this before another thread may send what this one has computed."""
-    is_in_use = _kind() and torch.get_device_module().is_initialized()
+    is_in_use = (kind := _kind()) and torch.get_device_module(kind).is_initialized()
     if is_in_use and (stream := torch.accelerator.current_stream()).stream_id:
         stream.synchronize()
 
@@ -102,6 +102,7 @@ def _copied(tensors: list[torch.Tensor], targets: list[torch.device]) -> list[to
 
 
 def _kind() -> str | None:
+    """The kind that torch was built for. This host may have no such device."""
     accelerator = torch.accelerator.current_accelerator()
     return None if accelerator is None else accelerator.type
 
