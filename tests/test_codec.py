@@ -1,17 +1,19 @@
 """Values come back as they went in, whether by tags or by the pickler."""
 
 import collections
+import concurrent.futures
+import importlib
 import sys
 import threading
 import time
 
 import pytest
 import torch
-from harness import DEADLINE, identity
+from harness import DEADLINE, eventually, identity
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memmap_rpc._codec import Delivery, Policy, encode, pack
+from memmap_rpc._codec import Delivery, Policy, decode, encode, pack
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.binary(max_size=300)
 atoms |= st.text(st.characters(), max_size=5) | st.sampled_from([len, int, identity, "\ud800"])
@@ -93,3 +95,18 @@ def test_function_is_not_run_while_its_module_is_half_imported(tmp_path, monkeyp
     time.sleep(0.1)
     assert Delivery(body).load()() == 1
     importer.join(DEADLINE)
+
+
+def test_function_arrives_while_another_thread_imports_its_package(tmp_path, monkeypatch):
+    (package := tmp_path / "slow_package").mkdir()
+    (package / "__init__.py").write_text("import time; time.sleep(0.3); from .part import work")
+    (package / "part.py").write_text("from slow_package import other\ndef work(): pass")
+    (package / "other.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    payload = encode(importlib.import_module("slow_package").work).payload
+    for name in ("slow_package", "slow_package.part", "slow_package.other"):
+        del sys.modules[name]
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        importing = thread.submit(importlib.import_module, "slow_package")
+        eventually(lambda: "slow_package" in sys.modules)
+        assert decode(payload) is importing.result(DEADLINE).work

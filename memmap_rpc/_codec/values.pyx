@@ -6,6 +6,7 @@ looked up anew each time, as pickle does.
 """
 
 import importlib
+import itertools
 import sys
 from types import BuiltinFunctionType
 
@@ -267,6 +268,10 @@ cdef object _get_global(bytes text):
         module, _, name = <tuple>known
     else:
         module_name, _, name = map(sys.intern, text.decode().partition("\0"))
+        if module_name not in modules:
+            # Packages first, or two threads that import them might each hold what the other needs.
+            for package in itertools.accumulate(module_name.split(".")[:-1], "{}.{}".format):
+                importlib.import_module(package)
         # Unlike a look at sys.modules, this waits while another thread is still importing it.
         module = importlib.import_module(module_name)
         if len(names) >= MAX_NAMES:
