@@ -8,6 +8,8 @@ import memmap_rpc._util.preload
 # isort: split
 import harness  # noqa: F401
 import hypothesis.strategies  # noqa: F401
+import torch.distributed.launcher as _launcher  # noqa: F401
+import torch.distributed.optim as _optim  # noqa: F401
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 import memmap_rpc._bench.runner
