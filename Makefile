@@ -40,9 +40,10 @@ sanitize: $(VENV)/installed
 	PYTHON=$(abspath $(BIN))/python tests/sanitize.sh $(ARGS)
 
 # A move maps over memory that came from malloc. Debian: libjemalloc2 and libtcmalloc-minimal4.
+# Glibc's has small pages here, and huge ones in `make test`.
 allocators: $(VENV)/installed
-	for library in libjemalloc.so.2 libtcmalloc_minimal.so.4; do \
-	  export LD_PRELOAD=$$library; grep -q $$library /proc/self/maps && \
+	for library in libc.so.6 libjemalloc.so.2 libtcmalloc_minimal.so.4; do \
+	  export GLIBC_TUNABLES= LD_PRELOAD=$$library; grep -q $$library /proc/self/maps && \
 	  $(BIN)/python -m pytest --numprocesses 2 $(MOVING_TESTS) || exit 1; \
 	done
 

@@ -12,6 +12,9 @@ pytest.register_assert_rewrite("harness")
 
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Its idle threads would spin on the other tests' cores.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # So would NumPy's.
+# Malloc asks for huge pages, which some distributions give to every program. That saves most of
+# the page faults of large tensors and of importing torch. `make allocators` tests small pages.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
 # What the oldest and the newest torch make every worker say once. All else on stderr is a failure.
 EXPECTED = ("torch.distributed.rpc is deprecated", "Guards may run slower on Python 3.13.0")
