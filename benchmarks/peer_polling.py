@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import secrets
+from functools import partial
 
 import torch
 from peer_calls import SIZES, empty, fresh, over_memmap_rpc, ray_reader, read
@@ -14,8 +15,7 @@ from peer_calls import SIZES, empty, fresh, over_memmap_rpc, ray_reader, read
 import memmap_rpc
 from memmap_rpc import rpc
 from memmap_rpc._bench.cases import checksum
-from memmap_rpc._bench.plan import Row
-from memmap_rpc._bench.timing import TURNS, measure
+from memmap_rpc._bench.timing import in_turns
 
 
 def iceoryx2_service(name, size):
@@ -101,8 +101,14 @@ def over_own_rpc(value):
 def compare(rank, seconds):
     if rank:
         return None
-    rows = []
-    with ray_reader() as reader:
+    rows, running = [], contextlib.ExitStack()
+
+    def build(started, size):
+        running.close()  # The contender of the turn before.
+        call = running.enter_context(started(size))
+        return fresh(call, size)() if size else empty(call)()
+
+    with ray_reader() as reader, running:
         contenders = {
             "memmap_rpc": lambda _: contextlib.nullcontext(over_memmap_rpc),
             "memmap_rpc.rpc": lambda _: contextlib.nullcontext(over_own_rpc),
@@ -110,13 +116,9 @@ def compare(rank, seconds):
             "Ray Compiled Graph": lambda size: compiled_graph(reader, size),
         }
         for size in (0, *SIZES):
-            work = ("send", "fresh") if size else ("call", "empty")
-            for _ in range(TURNS):
-                for name, started in contenders.items():
-                    with started(size) as call:
-                        step = fresh(call, size)() if size else empty(call)()
-                        times = measure(step, seconds / TURNS, warm_up=20)
-                    rows.append(Row(f"polling {work[0]}", work[1], size, name, *times))
+            work = ("polling send", "fresh") if size else ("polling call", "empty")
+            builders = {name: partial(build, started, size) for name, started in contenders.items()}
+            rows += in_turns(*work, size, builders, seconds, warm_up=20)
     return rows
 
 

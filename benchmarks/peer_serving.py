@@ -1,6 +1,6 @@
 """Actors that each wait for one action at a time, from `batched` and from TorchRL's server."""
 
-import time
+import functools
 import warnings
 
 import torch
@@ -37,11 +37,8 @@ def act_in_batches(obs):
 
 
 def count_actions(act, obs, seconds):
-    expected, actions = policy(obs), [act(obs)]
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        actions.append(act(obs))
-    if not torch.allclose(torch.stack(actions), expected, atol=1e-4):
+    actions = [act(obs), *timing.repeat(functools.partial(act, obs), seconds)]
+    if not torch.allclose(torch.stack(actions), policy(obs), atol=1e-4):
         raise timing.WrongResultError("An actor got another's action.")
     return len(actions) - 1
 

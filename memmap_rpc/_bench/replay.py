@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -232,14 +231,14 @@ def _slices(seconds: float, capacity: int) -> Iterator[Row]:
 def _add_rows(rank: int, buffer: Any, together: Any, seconds: float) -> list[int]:
     """How many rows this worker adds in each turn. In every other one, only the first writes."""
     row, counts = {name: column[0] for name, column in rows(VECTORS, 1).items()}, []
+
+    def add_many() -> None:
+        for _ in range(100):
+            buffer.add(row)
+
     for turn in range(2 * timing.TURNS):
         together.wait()
-        count, deadline = 0, time.monotonic() + seconds
-        while (turn % 2 or not rank) and time.monotonic() < deadline:
-            for _ in range(100):
-                buffer.add(row)
-            count += 100
-        counts.append(count)
+        counts.append(100 * len(timing.repeat(add_many, seconds if turn % 2 or not rank else 0)))
     return counts
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,13 +62,13 @@ def _request(func: Callable[..., Any], seconds: float, in_flight: int) -> int:
     """Keep calls in flight, and count them. Their results are checked afterwards."""
     inputs = torch.rand(in_flight, _WIDTHS[0]).unbind()
     calls = collections.deque(rpc.rpc_async(0, func, (obs,)) for obs in inputs)
-    rounds, deadline = [], time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        results = []
-        for obs in inputs:
-            results.append(calls.popleft().wait())
-            calls.append(rpc.rpc_async(0, func, (obs,)))
-        rounds.append(torch.stack(results))
+
+    def replace(obs: torch.Tensor) -> Any:
+        result = calls.popleft().wait()
+        calls.append(rpc.rpc_async(0, func, (obs,)))
+        return result
+
+    rounds = timing.repeat(lambda: torch.stack([*map(replace, inputs)]), seconds)
     torch.futures.wait_all(list(calls))
     if not torch.allclose(torch.stack(rounds), model()(torch.stack(inputs)), atol=1e-4):
         raise timing.WrongResultError("A caller got another's row.")
@@ -77,12 +78,11 @@ def _request(func: Callable[..., Any], seconds: float, in_flight: int) -> int:
 def _call_emptily(start: float, seconds: float) -> int:
     rpc.rpc_sync(0, abs, (0,))
     time.sleep(max(start - time.monotonic(), 0))
-    count = 0
-    while time.monotonic() < start + seconds:
-        if rpc.rpc_sync(0, abs, (-count,)) != count:
-            raise timing.WrongResultError("A call gave another's result.")
-        count += 1
-    return count
+    numbers, left = itertools.count(), start + seconds - time.monotonic()
+    results = timing.repeat(lambda: rpc.rpc_sync(0, abs, (-next(numbers),)), left)
+    if results != list(range(len(results))):
+        raise timing.WrongResultError("A call gave another's result.")
+    return len(results)
 
 
 def _on_callers(count: int, func: Callable[..., Any], *args: Any) -> list[Any]:

@@ -6,10 +6,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from memmap_rpc._bench.plan import Row
 from memmap_rpc.errors import MemmapRpcError
+
+T = TypeVar("T")
 
 MIN_CALLS = 3
 TURNS = 3  # Contenders take turns, so that a slow spell of the machine does not fall on one.
@@ -65,6 +67,14 @@ def summary(first: float, times: list[float]) -> Times:
     return Times(first, statistics.median(times), p99, len(times))
 
 
+def repeat(call: Callable[[], T], seconds: float) -> list[T]:
+    """The results of as many calls as start within `seconds`, for `rate` to count."""
+    results, deadline = [], time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        results.append(call())
+    return results
+
+
 def rate(case: str, work: str, contender: str, calls: int, seconds: float, detail: str = "") -> Row:
     """A row for calls that were counted, and not timed one by one."""
     each = seconds / max(calls, 1)
@@ -72,9 +82,15 @@ def rate(case: str, work: str, contender: str, calls: int, seconds: float, detai
 
 
 def in_turns(
-    case: str, work: str, size: int, builders: Mapping[str, Callable[[], Step]], seconds: float
+    case: str,
+    work: str,
+    size: int,
+    builders: Mapping[str, Callable[[], Step]],
+    seconds: float,
+    warm_up: int = 3,
 ) -> Iterator[Row]:
     """Several rows for each contender, of which `ranked` keeps the fastest."""
     for _ in range(TURNS):
         for contender, build in builders.items():
-            yield Row(case, work, size, contender, *measure(build(), seconds / TURNS, warm_up=3))
+            times = measure(build(), seconds / TURNS, warm_up=warm_up)
+            yield Row(case, work, size, contender, *times)
