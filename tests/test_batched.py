@@ -370,6 +370,28 @@ def test_direct_caller_may_reuse_its_arguments_at_once():
         assert tensor == array == fields["n"] == n and more["tokens"] == [[*range(n + 1)]]
 
 
+class Tokens(list):
+    pass
+
+
+History = collections.namedtuple("History", "tokens")
+
+
+def test_direct_caller_may_reuse_any_container_at_once():
+    frames, counts = collections.deque([np.zeros(1)], maxlen=1), collections.Counter()
+    history, seen, calls = History(Tokens()), collections.defaultdict(set), []
+    for n in range(2):
+        frames[0].fill(n), counts.update("a"), history.tokens.append(n), seen["a"].add(n)
+        calls.append(applied(identity, collections.deque([frames, counts, history, seen])))
+    for n, (frames, counts, history, seen) in enumerate(map(await_future, calls)):
+        assert list(frames) == [n] and frames.maxlen == 1 and counts.total() == n + 1
+        assert type(history.tokens) is Tokens and history.tokens == sorted(seen["a"])
+        assert history.tokens == [*range(n + 1)]
+    frames.append(frames)
+    with pytest.raises(ValueError, match="contain themselves"):
+        applied(identity, frames)
+
+
 def alone():
     """How many functions were running, this one included."""
     sizes.append(None)

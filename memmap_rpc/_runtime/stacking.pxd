@@ -7,6 +7,6 @@ cdef class Flattener:
     cdef row_shape(self, shape)
 
 
-cdef copy_of(leaf)
+cdef copy_of(leaf, int depth)
 cdef joined(tuple layout, columns, bint stacks)
 cdef rows_of(result, Py_ssize_t calls, list sizes, int depth)

@@ -1,7 +1,10 @@
 """Joining the arguments of several calls into one batch, and cutting its result into rows."""
 
+import copy
 import enum
 import numbers
+from array import array
+from collections import deque
 
 import numpy as np
 import torch
@@ -29,8 +32,7 @@ cdef class Flattener:
 
     cdef tuple layout_of(self, value, int depth):
         kind = type(value)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"The arguments contain themselves, or are over {MAX_DEPTH} deep.")
+        _check_depth(depth)
         if isinstance(value, Tensor):
             self.leaves.append(value)
             return TENSOR, self.row_shape(value.shape), value.dtype, value.device, value.layout
@@ -64,17 +66,27 @@ cdef class Flattener:
         return shape[1:]
 
 
-cdef copy_of(leaf):
+cdef copy_of(leaf, int depth):
     """Of an object that is neither data nor a container, the object itself."""
-    if isinstance(leaf, ndarray):
-        return leaf.copy()
+    if type(leaf) in ATOMS:
+        return leaf
     if _is_batch(leaf):
-        return leaf.clone()
-    if type(leaf) is list or type(leaf) is tuple:
-        return type(leaf)([copy_of(item) for item in leaf])
-    if type(leaf) is dict:
-        return {key: copy_of(item) for key, item in leaf.items()}
-    return leaf.copy() if type(leaf) is set or type(leaf) is bytearray else leaf
+        return leaf.copy() if isinstance(leaf, ndarray) else leaf.clone()
+    if not isinstance(leaf, (tuple, list, dict, deque)):
+        return copy.copy(leaf) if isinstance(leaf, (set, bytearray, array)) else leaf
+    _check_depth(depth)
+    changed = [
+        (key, twin)
+        for key, item in (leaf.items() if isinstance(leaf, dict) else enumerate(leaf))
+        if (twin := copy_of(item, depth + 1)) is not item
+    ]
+    kind, is_tuple = type(leaf), isinstance(leaf, tuple)
+    if is_tuple and not changed:
+        return leaf
+    container = list(leaf) if is_tuple else copy.copy(leaf)
+    for key, twin in changed:
+        container[key] = twin
+    return getattr(kind, "_make", kind)(container) if is_tuple else container
 
 
 cdef joined(tuple layout, columns, bint stacks):
@@ -128,8 +140,8 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
         )
     _check_length(kind.__name__, result.shape, calls if sizes is None else sum(sizes))
     if isinstance(result, ndarray):
-        copy = result.copy()
-        return list(copy) if sizes is None else np.split(copy, np.cumsum(sizes[:-1]))
+        rows = result.copy()
+        return list(rows) if sizes is None else np.split(rows, np.cumsum(sizes[:-1]))
     return result.clone().unbind(0) if sizes is None else result.clone().split(sizes)
 
 
@@ -148,6 +160,11 @@ cdef bint _has_rows(value, int depth) except -1:
         if _has_rows(item, depth + 1):
             return True
     return False
+
+
+cdef _check_depth(int depth):
+    if depth > MAX_DEPTH:
+        raise ValueError(f"The arguments contain themselves, or are over {MAX_DEPTH} deep.")
 
 
 cdef _check_length(str what, shape, Py_ssize_t rows):
