@@ -360,7 +360,7 @@ def test_batch_that_raises_does_so_on_torchs_rpc_without_enable():
         via_sync(1, doubled, torch.tensor(666))
 
 
-def test_direct_caller_may_reuse_its_arguments_at_once():
+def test_local_caller_may_reuse_its_arguments_at_once():
     tensor, array, fields, tokens = torch.zeros(()), np.zeros(()), TensorDict(n=0), [[]]
     calls = []
     for n in range(2):
@@ -370,23 +370,25 @@ def test_direct_caller_may_reuse_its_arguments_at_once():
         assert tensor == array == fields["n"] == n and more["tokens"] == [[*range(n + 1)]]
 
 
-class Tokens(list):
-    pass
-
-
 History = collections.namedtuple("History", "tokens")
 
 
-def test_direct_caller_may_reuse_any_container_at_once():
+class Path(tuple):
+    def __new__(cls, *steps):
+        return super().__new__(cls, steps)
+
+
+def test_local_caller_may_reuse_any_standard_container_at_once():
     frames, counts = collections.deque([np.zeros(1)], maxlen=1), collections.Counter()
-    history, seen, calls = History(Tokens()), collections.defaultdict(set), []
+    history, seen, calls = History([]), collections.defaultdict(set), []
     for n in range(2):
         frames[0].fill(n), counts.update("a"), history.tokens.append(n), seen["a"].add(n)
         calls.append(applied(identity, collections.deque([frames, counts, history, seen])))
     for n, (frames, counts, history, seen) in enumerate(map(await_future, calls)):
         assert list(frames) == [n] and frames.maxlen == 1 and counts.total() == n + 1
-        assert type(history.tokens) is Tokens and history.tokens == sorted(seen["a"])
-        assert history.tokens == [*range(n + 1)]
+        assert history.tokens == sorted(seen["a"]) == [*range(n + 1)]
+    calls = [applied(identity, path := Path([1], 2)), applied(identity, path)]
+    assert all(await_future(call) is path for call in calls)
     frames.append(frames)
     with pytest.raises(ValueError, match="contain themselves"):
         applied(identity, frames)
@@ -406,14 +408,14 @@ def alone_in_batches(x):
     return alone()
 
 
-def ask_directly():
+def ask_locally():
     return alone_in_batches(None).wait()
 
 
 @fragile_world(num_worker_threads=1)
-def test_worker_with_one_thread_runs_nothing_beside_a_batch_and_may_call_it_directly():
+def test_worker_with_one_thread_runs_nothing_beside_a_batch_and_may_call_it_locally():
     for _ in range(10):
-        calls = [rpc.rpc_async(1, alone_in_batches, (None,)), rpc.rpc_async(1, ask_directly)]
+        calls = [rpc.rpc_async(1, alone_in_batches, (None,)), rpc.rpc_async(1, ask_locally)]
         calls += [rpc.rpc_async(1, alone), rpc.rpc_async(1, alone_in_batches, (None,))]
         assert torch.futures.wait_all(calls) == [1] * 4
 

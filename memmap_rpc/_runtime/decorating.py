@@ -34,7 +34,7 @@ def batched(
     """Decorate a function or a method, so that calls which are waiting run as one batch.
 
     The function gets their arguments stacked along a new first dimension, and row i of its result
-    goes to caller i. Called directly, and not by RPC, it returns a future.
+    goes to caller i. Called locally, and not by RPC, it returns a future.
 
     Args:
         max_size: The most rows in a batch.

@@ -4,7 +4,7 @@ import copy
 import enum
 import numbers
 from array import array
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
 cdef object MaskedArray = np.ma.MaskedArray
 cdef object stack = torch.stack, cat = torch.cat
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
+# The mutable containers that can be copied. A subclass of one may give its methods any meaning.
+cdef set NESTED = {list, deque, dict, defaultdict, OrderedDict, Counter}
+cdef set FLAT = {set, bytearray, array}
 # A result of another type could hold the whole batch, as a Distribution does.
 cdef tuple FOR_EVERY_CALLER = (numbers.Number, generic, enum.Enum, type, torch.dtype, torch.device)
 cdef int MAX_DEPTH = 200
@@ -67,26 +70,19 @@ cdef class Flattener:
 
 
 cdef copy_of(leaf, int depth):
-    """Of an object that is neither data nor a container, the object itself."""
-    if type(leaf) in ATOMS:
-        return leaf
+    """Of an object that is neither data nor a standard container, the object itself."""
+    kind = type(leaf)
+    _check_depth(depth)
     if _is_batch(leaf):
         return leaf.copy() if isinstance(leaf, ndarray) else leaf.clone()
-    if not isinstance(leaf, (tuple, list, dict, deque)):
-        return copy.copy(leaf) if isinstance(leaf, (set, bytearray, array)) else leaf
-    _check_depth(depth)
-    changed = [
-        (key, twin)
-        for key, item in (leaf.items() if isinstance(leaf, dict) else enumerate(leaf))
-        if (twin := copy_of(item, depth + 1)) is not item
-    ]
-    kind, is_tuple = type(leaf), isinstance(leaf, tuple)
-    if is_tuple and not changed:
-        return leaf
-    container = list(leaf) if is_tuple else copy.copy(leaf)
-    for key, twin in changed:
-        container[key] = twin
-    return getattr(kind, "_make", kind)(container) if is_tuple else container
+    if kind is tuple or isinstance(leaf, tuple) and hasattr(kind, "_make"):
+        return getattr(kind, "_make", kind)([copy_of(item, depth + 1) for item in leaf])
+    if kind not in NESTED:
+        return copy.copy(leaf) if kind in FLAT else leaf
+    container = leaf.copy()
+    for key, item in leaf.items() if isinstance(leaf, dict) else enumerate(leaf):
+        container[key] = copy_of(item, depth + 1)
+    return container
 
 
 cdef joined(tuple layout, columns, bint stacks):
