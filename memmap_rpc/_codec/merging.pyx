@@ -37,8 +37,8 @@ cdef enum:
     MAX_DIMS = 64  # Of a length above 1. With more, the number of elements would overflow.
 
 cdef str CONFLICT = (
-    "the caller or another call changed the same elements during the call. Wait for one call "
-    "before the next changes them, or send share(tensor)."
+    "the caller changed it during the call, or another call changed the same elements. Wait for "
+    "a call before you change its argument, or send share(tensor)."
 )
 
 
