@@ -370,16 +370,6 @@ def test_local_caller_may_reuse_its_arguments_at_once():
         assert tensor == array == fields["n"] == n and more["tokens"] == [[*range(n + 1)]]
 
 
-def test_flag_arrives_as_a_list_that_cannot_be_mistaken_for_one_flag():
-    assert [*map(await_future, [applied(identity, flag) for flag in (False, True)])] == [
-        False,
-        True,
-    ]
-    for call in [applied(bool, False) for _ in range(2)]:
-        with pytest.raises(ValueError, match=r"a bool for each call: \[False, False\]"):
-            await_future(call)
-
-
 History = collections.namedtuple("History", "tokens")
 
 

@@ -27,16 +27,6 @@ cdef enum:  # The first item of each node of a layout.
     TENSOR, ARRAY, TENSORDICT, OTHER, SEQUENCE, MAPPING
 
 
-class Flags(list):
-    """Each call's value of a bool. As a plain list it would be true, whatever the calls passed."""
-
-    def __bool__(self):
-        raise ValueError(
-            f"This argument of a batched function is a list with a bool for each call: {self}. "
-            "Go through it row by row, or use any(), all() or torch.tensor()."
-        )
-
-
 cdef class Flattener:
     """Lists the leaves of one call's arguments. Calls with equal layouts can be in one batch."""
 
@@ -105,7 +95,7 @@ cdef joined(tuple layout, columns, bint stacks):
         return {key: joined(part, columns, stacks) for key, part in zip(layout[1], layout[2])}
     column = list(next(columns))
     if kind == OTHER:
-        return Flags(column) if type(column[0]) is bool else column
+        return column
     if kind == ARRAY:
         library = np.ma if layout[3] else np
         return library.stack(column) if stacks else library.concatenate(column)
@@ -126,7 +116,7 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
         keys = list(result)
         parts = [rows_of(result[key], calls, sizes, depth + 1) for key in keys]
         return [dict(zip(keys, [part[call] for part in parts])) for call in range(calls)]
-    if (kind is list or kind is Flags) and not _has_rows(result, depth):
+    if kind is list and not _has_rows(result, depth):
         if len(result) != calls:
             raise MemmapRpcError(
                 f"A batched function got {calls} calls, and returned a list of {len(result)} "
