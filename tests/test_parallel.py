@@ -157,6 +157,7 @@ def test_parts_keep_their_weights_through_other_partitioners_and_reducers():
         assert call(reducer=parallel.mean_reducer) == (2, {"twice": 4})
         assert call(reducer=first_only) == 2
     assert run(len, x).rows == [3, 2] and parallel.mean_reducer([1, 6], [4, 1]) == 2
+    assert parallel.mean_reducer(torch.tensor([1.0, 6.0]), torch.tensor([4, 1])) == 2
 
 
 class Wrapped(collections.abc.Mapping):

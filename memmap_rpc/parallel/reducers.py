@@ -29,13 +29,18 @@ with torch.inference_mode(False):
 _being_reduced = contextvars.ContextVar[Results | None]("being_reduced", default=None)
 
 
-def mean_reducer(results: Iterable[Any], weights: Sequence[float] | None = None) -> Any:
+def mean_reducer(
+    results: Iterable[Any], weights: Sequence[float] | torch.Tensor | None = None
+) -> Any:
     """The mean of tensors or numbers, or of each in tuples or dicts of these.
 
     By default, each part of a split batch counts as much as it has rows.
     """
     values = list(results)
-    weights = weights or getattr(results, "rows", None) or _rows_behind(values)
+    if weights is None:
+        weights = getattr(results, "rows", None) or _rows_behind(values)
+    elif isinstance(weights, torch.Tensor):
+        weights = weights.tolist()
     if len(weights) != len(values):
         raise ValueError(f"There are {len(values)} results, and {len(weights)} weights.")
     return _each(values, functools.partial(_mean, weights))
