@@ -78,11 +78,16 @@ def test_no_ctrl_c_vanishes_and_none_leaks_a_block():
     warnings.simplefilter("ignore", ResourceWarning)
     sys.unraisablehook = (swallowed := []).append
     rng = random.Random(0)
+
+    def keep_calling():
+        """On Python 3.13.0, an interrupt at a loop's jump can escape a `with` of the same frame."""
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+        while not swallowed:
+            call_with_tensors()
+
     for _ in range(1000):
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
-            while not swallowed:
-                call_with_tensors()
+            keep_calling()
     assert swallowed == []
     eventually(lambda: live_bytes() + via_sync(1, live_bytes) == 0)
     eventually(lambda: memory.settle() or memmap_rpc.stats().bytes_pooled == 0)
