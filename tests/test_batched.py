@@ -121,6 +121,30 @@ def test_nested_values_are_stacked_and_others_are_listed():
         assert (nothing, seven) == (None, 7)
 
 
+class Policy:
+    @batched(max_size=2, max_wait=DEADLINE)
+    def act(self, obs, is_first: bool, state=None, *labels, greedy=True):
+        return obs, repr((len(obs), is_first, state, len(labels), greedy))
+
+
+@world()
+def test_switch_arrives_as_it_is_in_a_batch_of_calls_that_agree_on_it():
+    policy = rpc.remote(1, Policy)
+    ways = [
+        ((False,), {}, (False, None, 0, True)),
+        ((True,), {"greedy": False}, (True, None, 0, False)),
+        ((True,), {"greedy": 0}, (True, None, 0, 0)),
+        ((), {"is_first": np.False_, "state": None}, (np.False_, None, 0, True)),
+        ((0, "text", True, False), {}, (0, ["text"] * 2, 2, True)),
+    ] * 2
+    calls = [
+        policy.rpc_async().act(torch.tensor(n), *args, **kwargs)
+        for n, (args, kwargs, _) in enumerate(ways)
+    ]
+    expected = [(n, repr((2, *seen))) for n, (_, _, seen) in enumerate(ways)]
+    assert torch.futures.wait_all(calls) == expected
+
+
 @batched(max_size=5, max_wait=0.05, stack=False)
 def numbered(rows):
     kept["out"] = kept.get("out", np.zeros(9, int))  # It is used again for each batch.
@@ -387,11 +411,39 @@ def test_local_caller_may_reuse_any_standard_container_at_once():
     for n, (frames, counts, history, seen) in enumerate(map(await_future, calls)):
         assert list(frames) == [n] and frames.maxlen == 1 and counts.total() == n + 1
         assert history.tokens == sorted(seen["a"]) == [*range(n + 1)]
-    calls = [applied(identity, path := Path([1], 2)), applied(identity, path)]
-    assert all(await_future(call) is path for call in calls)
     frames.append(frames)
-    with pytest.raises(ValueError, match="contain themselves"):
+    with pytest.raises(ValueError, match="contains itself"):
         applied(identity, frames)
+
+
+class Tokens(list):
+    language = None
+
+
+class Settings(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, Settings(value) if isinstance(value, dict) else value)
+
+
+class Doubling(list):
+    def append(self, item):
+        super().append(2 * item)
+
+
+def test_local_caller_may_reuse_its_own_container_or_is_told_that_it_cannot_be_copied():
+    tokens, settings, lock = Tokens(), Settings(inner=Settings()), threading.Lock()
+    weight, calls = torch.ones((), requires_grad=True), []
+    for n in range(2):
+        tokens.append(n), settings["inner"].update(n=n, lock=lock)
+        tokens.language, frames = n, collections.deque([n * weight])
+        calls.append(applied(identity, (tokens, settings, Path(n, "a"), frames)))
+    for n, (tokens, settings, path, frames) in enumerate(map(await_future, calls)):
+        assert (type(tokens), tokens, tokens.language) == (Tokens, [*range(n + 1)], n)
+        assert settings == {"inner": {"n": n, "lock": lock}} and path == (n, "a")
+        assert torch.autograd.grad(frames[0], weight) == (n,)
+    for odd in Path([1], 2), Path([1]), Doubling([1]):
+        with pytest.raises(TypeError, match=f"copy of each {type(odd).__name__}"):
+            applied(identity, odd)
 
 
 def alone():

@@ -17,6 +17,7 @@ class Batcher:
         max_wait: float,
         stacks: bool,
         is_method: bool,
+        switches: dict[int | str, tuple[type, ...]],
     ) -> None: ...
     def ticket(self, /, *args: Any, **kwargs: Any) -> Ticket: ...
     def submit(

@@ -89,22 +89,22 @@ def _complete(future, result):
 
 
 cdef class Batcher:
-    def __init__(self, name, func, max_size, max_wait, stacks, is_method):
+    def __init__(self, name, func, max_size, max_wait, stacks, is_method, switches):
         self.name, self.func, self.max_size, self.max_wait = name, func, max_size, max_wait
-        self.stacks, self.is_method = stacks, is_method
+        self.stacks, self.is_method, self.switches = stacks, is_method, switches
 
     def __reduce__(self):
-        options = self.max_size, self.max_wait, self.stacks, self.is_method
+        options = self.max_size, self.max_wait, self.stacks, self.is_method, self.switches
         return Batcher, (self.name, self.func, *options)
 
     def ticket(self, /, *args, **kwargs):
         """For a server, which hands it in."""
         cdef Ticket ticket = Ticket.__new__(Ticket)
-        cdef Flattener flattener = Flattener(self.stacks)
+        cdef Flattener flattener = Flattener(self.stacks, self.switches)
         if self.is_method:
             ticket.owner, args = args[0], args[1:]
-        positional = flattener.layout_of(args, 0)
-        named = flattener.layout_of(kwargs, 0) if kwargs else None
+        positional = flattener.layout_of_args(args)
+        named = flattener.layout_of_kwargs(kwargs) if kwargs else None
         ticket.kind = positional, named, current_context(), is_grad_enabled()
         ticket.batcher, ticket.leaves, ticket.made_at = self, flattener.leaves, now()
         ticket.rows = 1 if flattener.rows < 0 else flattener.rows

@@ -7,7 +7,10 @@ import functools
 import inspect
 import secrets
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, overload
+
+import numpy as np
 
 from memmap_rpc._runtime.batching import BATCHER, Batcher
 from memmap_rpc._runtime.execution import ASYNC_MARK, async_target
@@ -48,8 +51,10 @@ def batched(
             raise TypeError(f"batched decorates a function, not {func!r}. Give options by name.")
         if inspect.iscoroutinefunction(func) or async_target(func) is not None:
             raise TypeError("A batched function must return its result, not a future or coroutine.")
-        is_method = next(iter(inspect.signature(func).parameters), "") in ("self", "cls")
-        batcher = Batcher(secrets.token_hex(8), func, *options, is_method)
+        parameters = list(inspect.signature(func).parameters.values())
+        is_method = bool(parameters) and parameters[0].name in ("self", "cls")
+        switches = _switches(parameters[is_method:])
+        batcher = Batcher(secrets.token_hex(8), func, *options, is_method, switches)
 
         @functools.wraps(func)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -59,6 +64,22 @@ def batched(
         return wrapper
 
     return decorate if func is None else decorate(func)
+
+
+def _switches(parameters: list[inspect.Parameter]) -> dict[int | str, tuple[type, ...]]:
+    """A function tests these with `if` or `is None`, and a list such as `[False]` would fool it."""
+    switches: dict[int | str, tuple[type, ...]] = {}
+    for position, parameter in enumerate(parameters):
+        if isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool"):
+            types: tuple[type, ...] = NoneType, bool, np.bool_, int
+        elif parameter.default is None:
+            types = NoneType, bool
+        else:
+            continue
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            switches[position] = types
+        switches[parameter.name] = types
+    return switches
 
 
 def _submit(batcher: Batcher, args: Any, kwargs: Any) -> Any:

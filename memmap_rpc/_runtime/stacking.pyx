@@ -3,8 +3,9 @@
 import copy
 import enum
 import numbers
+import operator
 from array import array
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, deque
 
 import numpy as np
 import torch
@@ -16,31 +17,42 @@ cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
 cdef object MaskedArray = np.ma.MaskedArray
 cdef object stack = torch.stack, cat = torch.cat
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
-# The mutable containers that can be copied. A subclass of one may give its methods any meaning.
-cdef set NESTED = {list, deque, dict, defaultdict, OrderedDict, Counter}
-cdef set FLAT = {set, bytearray, array}
+cdef tuple CONTAINERS = (tuple, list, deque, dict, set, bytearray, array)
 # A result of another type could hold the whole batch, as a Distribution does.
 cdef tuple FOR_EVERY_CALLER = (numbers.Number, generic, enum.Enum, type, torch.dtype, torch.device)
 cdef int MAX_DEPTH = 200
 
 cdef enum:  # The first item of each node of a layout.
-    TENSOR, ARRAY, TENSORDICT, OTHER, SEQUENCE, MAPPING
+    TENSOR, ARRAY, TENSORDICT, OTHER, SWITCH, SEQUENCE, MAPPING
 
 
 cdef class Flattener:
     """Lists the leaves of one call's arguments. Calls with equal layouts can be in one batch."""
 
-    def __cinit__(self, bint stacks):
+    def __cinit__(self, bint stacks, dict switches):
         self.leaves, self.stacks, self.rows = [], stacks, 1 if stacks else -1
+        self.switches = switches
+
+    cdef tuple layout_of_args(self, tuple args):
+        return SEQUENCE, tuple, tuple([self.layout_of_argument(i, x) for i, x in enumerate(args)])
+
+    cdef tuple layout_of_kwargs(self, dict kwargs):
+        parts = [self.layout_of_argument(name, value) for name, value in kwargs.items()]
+        return MAPPING, tuple(kwargs), tuple(parts)
+
+    cdef tuple layout_of_argument(self, key, value):
+        if self.switches and type(value) in self.switches.get(key, ()):
+            return SWITCH, value, type(value)
+        return self.layout_of(value, 1)
 
     cdef tuple layout_of(self, value, int depth):
         kind = type(value)
-        _check_depth(depth)
+        _check_depth("An argument", depth)
         if isinstance(value, Tensor):
             self.leaves.append(value)
             return TENSOR, self.row_shape(value.shape), value.dtype, value.device, value.layout
         # A container without tensors, such as a list of tokens, is one value.
-        if isinstance(value, (tuple, list, dict)) and (not depth or _has_rows(value, depth)):
+        if isinstance(value, (tuple, list, dict)) and _has_rows(value, depth):
             if isinstance(value, dict):
                 parts = [self.layout_of(item, depth + 1) for item in value.values()]
                 return MAPPING, tuple(value), tuple(parts)
@@ -70,19 +82,37 @@ cdef class Flattener:
 
 
 cdef copy_of(leaf, int depth):
-    """Of an object that is neither data nor a standard container, the object itself."""
-    kind = type(leaf)
-    _check_depth(depth)
+    """Of an object that is neither data nor a container, the object itself."""
     if _is_batch(leaf):
         return leaf.copy() if isinstance(leaf, ndarray) else leaf.clone()
-    if kind is tuple or isinstance(leaf, tuple) and hasattr(kind, "_make"):
-        return getattr(kind, "_make", kind)([copy_of(item, depth + 1) for item in leaf])
-    if kind not in NESTED:
-        return copy.copy(leaf) if kind in FLAT else leaf
-    container = leaf.copy()
-    for key, item in leaf.items() if isinstance(leaf, dict) else enumerate(leaf):
-        container[key] = copy_of(item, depth + 1)
-    return container
+    if not isinstance(leaf, CONTAINERS):
+        return leaf
+    _check_depth("An argument", depth)
+    items = _items_of(leaf)
+    copies = [copy_of(item, depth + 1) for item in items]
+    if type(leaf) is list:
+        return copies
+    if isinstance(leaf, tuple) and all(map(operator.is_, items, copies)):
+        return leaf
+    # The memo keeps deepcopy to this one container, which it copies as pickle would.
+    twin = copy.deepcopy(leaf, dict(zip(map(id, items), copies)))
+    if _tally(_items_of(twin)) != _tally(copies):
+        raise TypeError(
+            f"A batched function gets a copy of each {type(leaf).__name__}, but such a copy has "
+            "other items than the original. Pass a plain tuple, list or dict."
+        )
+    return twin
+
+
+cdef list _items_of(container):
+    if isinstance(container, dict):
+        return [*container.keys(), *container.values()]
+    return [] if isinstance(container, (bytearray, array)) else list(container)
+
+
+cdef _tally(list items):
+    """A container counts by its type, since some subclasses wrap those that they are given anew."""
+    return Counter([type(item) if isinstance(item, CONTAINERS) else id(item) for item in items])
 
 
 cdef joined(tuple layout, columns, bint stacks):
@@ -93,6 +123,8 @@ cdef joined(tuple layout, columns, bint stacks):
         return getattr(layout[1], "_make", layout[1])(items)
     if kind == MAPPING:
         return {key: joined(part, columns, stacks) for key, part in zip(layout[1], layout[2])}
+    if kind == SWITCH:
+        return layout[1]
     column = list(next(columns))
     if kind == OTHER:
         return column
@@ -110,8 +142,7 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
     kind = type(result)
     if kind in ATOMS:
         return [result] * calls
-    if depth > MAX_DEPTH:
-        raise ValueError(f"The result contains itself, or is over {MAX_DEPTH} deep.")
+    _check_depth("The result", depth)
     if isinstance(result, dict):
         keys = list(result)
         parts = [rows_of(result[key], calls, sizes, depth + 1) for key in keys]
@@ -158,9 +189,9 @@ cdef bint _has_rows(value, int depth) except -1:
     return False
 
 
-cdef _check_depth(int depth):
+cdef _check_depth(str what, int depth):
     if depth > MAX_DEPTH:
-        raise ValueError(f"The arguments contain themselves, or are over {MAX_DEPTH} deep.")
+        raise ValueError(f"{what} contains itself, or is over {MAX_DEPTH} deep.")
 
 
 cdef _check_length(str what, shape, Py_ssize_t rows):
