@@ -219,6 +219,33 @@ def test_gift_that_a_dead_worker_never_delivered_is_released():
         assert call(receiver, fetch_all) == {"delivered": "delivered"}
 
 
+def reply_once_dead(label, caller):
+    os.kill(caller, signal.SIGKILL)
+    eventually(lambda: "lost" not in alive)
+    return held.pop(label)
+
+
+def ask_to_be_killed(label, source):
+    call(peer_at(source), reply_once_dead, label, os.getpid())
+
+
+@pytest.mark.parametrize("way", ["owner's request", "holder's request", "reply"])
+def test_ref_that_is_sent_to_a_worker_known_to_be_dead_is_released(way):
+    with runtime("driver") as driver, workers(driver) as start:
+        owner, holder, doomed = (start(name)[1] for name in ("owner", "holder", "doomed"))
+        giver, place = holder if way == "holder's request" else owner, (owner.address, "owner")
+        call(doomed, create, "lost", place, 0)
+        call(giver, *((own, "given") if giver is owner else (create, "given", place, 0)))
+        eventually(lambda: call(owner, labels_alive) == {"lost", "given"})
+        with pytest.raises(BrokenError):
+            call(doomed, *((ask_to_be_killed, "given", place) if way == "reply" else (die,)))
+        eventually(lambda: "lost" not in call(owner, labels_alive))
+        if way != "reply":
+            with pytest.raises(RuntimeError, match="doomed"):
+                call(giver, give_and_drop, "given", (doomed.address, "doomed"))
+        eventually(lambda: not call(owner, labels_alive) and not call(owner, table_size))
+
+
 # Under torch's RPC.
 
 

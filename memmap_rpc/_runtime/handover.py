@@ -114,9 +114,19 @@ def receive(items: Sequence[Any], runtime: RuntimeLike) -> list[Any]:
 
 
 def take_back(items: Sequence[Any], runtime: RuntimeLike) -> None:
-    """Undo `hand_over` for a message that was never sent, by receiving and dropping its refs."""
+    """Undo `hand_over` for a message that was never sent. This does not block.
+
+    Its tokens are declared VOID, not dropped. If their holder is dead they have ended already, and
+    the owner would keep the value for a FORK that it takes to be still on its way.
+    """
+    given: dict[PeerLike, list[tuple[int, int]]] = {}
+    for _, ref_id, token, address, name in filter(_is_given, items):
+        given.setdefault(runtime.peer(address, name), []).append((ref_id, token))
+    runtime.table.drop(given.pop(runtime.itself, ()), if_known=True)
+    for owner, tokens in given.items():
+        runtime.executor.submit(owner.tell, (kinds.VOID, tokens, deadlines.NEVER))
     with contextlib.suppress(CutOffError):
-        receive([item for item in items if type(item) is tuple], runtime)
+        receive([item for item in items if type(item) is tuple and item[0] == _FOREIGN], runtime)
 
 
 def tokens_in(items: Sequence[Any]) -> set[int]:

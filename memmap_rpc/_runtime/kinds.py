@@ -17,7 +17,7 @@ STORE = 7  # The message itself becomes the value of a new ref.
 FILL = 8  # The same, for a ref that the receiver has made and may have given up.
 FORK = 9  # The list has a token that the sender is giving to a third worker.
 AUDIT = 10  # The list has tokens that a dead worker may not have lived to deliver.
-VOID = 11  # The answer to that, with those that never arrived. With none, it carries drops.
+VOID = 11  # The list has tokens that were never delivered. With none, it only carries drops.
 
 # Replies.
 RESULT = 12  # The body is the result, or a Failure.
