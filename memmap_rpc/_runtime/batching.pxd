@@ -24,7 +24,7 @@ cdef class Batcher:
     cdef readonly Py_ssize_t max_size
     cdef readonly double max_wait
     cdef readonly bint stacks, is_method
-    cdef dict switches  # By a parameter's position and by its name: the types that are not gathered.
+    cdef dict switches  # By a parameter's position and name: the types that are not gathered.
 
 
 cpdef ticket_maker(func)

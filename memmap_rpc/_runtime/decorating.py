@@ -37,7 +37,8 @@ def batched(
     """Decorate a function or a method, so that calls which are waiting run as one batch.
 
     The function gets their arguments stacked along a new first dimension, and row i of its result
-    goes to caller i. Called locally, and not by RPC, it returns a future.
+    goes to caller i. Calls that differ in a switch, such as `greedy=False`, form separate batches.
+    Called locally, and not by RPC, it returns a future.
 
     Args:
         max_size: The most rows in a batch.
