@@ -16,10 +16,10 @@ demo: $(VENV)/installed
 	@echo
 	$(BIN)/python examples/inplace.py
 
-# Tests often wait for other processes, so three run at once even on two cores. They start
+# Tests often wait for other processes, so four run at once even on two cores. They start
 # thousands, each of which would compile its modules anew if it could not cache them.
 test: $(VENV)/installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

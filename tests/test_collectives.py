@@ -199,7 +199,7 @@ def check_random_cases(rank, size, count):
             continue
         for tensor, wanted in zip(found, expected, strict=True):
             bits = [x.flatten().clone().view(torch.uint8) for x in (tensor, wanted) if len(x)]
-            assert not bits or torch.equal(*bits), (check.__name__, vars(case))
+            assert not bits or np.array_equal(*bits), (check.__name__, vars(case))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])

@@ -69,7 +69,8 @@ def loaded(tensor):
 
 
 def values(tensor):
-    return tensor.flatten().unique_consecutive().unique().tolist()  # Sorting them all is slow.
+    low, high = tensor.aminmax()  # Sorting them all is slow.
+    return [low.item()] if low == high else tensor.flatten().unique_consecutive().unique().tolist()
 
 
 def through_data(x):

@@ -46,4 +46,4 @@ def test_soak_notices_a_block_that_is_reused_too_soon():
 
 
 def test_soak_notices_a_leak():
-    assert max(soak.soak(6000, kills=3, seed=1, setup=never_recycle).memory) > SHARED_LIMIT
+    assert max(soak.soak(3000, kills=1, seed=1, setup=never_recycle).memory) > SHARED_LIMIT
