@@ -145,6 +145,16 @@ def test_switch_arrives_as_it_is_in_a_batch_of_calls_that_agree_on_it():
     assert torch.futures.wait_all(calls) == expected
 
 
+class Explorer(torch.nn.Module):
+    def forward(self, a: bool | None, b: "np.bool_", done: list[bool], *more: bool, **rest: bool):
+        return repr((a, b, done, more, rest))
+
+
+def test_switches_are_found_in_a_module_and_by_any_annotation_for_one_bool():
+    call = batched(Explorer())(False, False, False, False, more=False)
+    assert await_future(call) == repr((False, False, [False], ([False],), {"more": [False]}))
+
+
 @batched(max_size=5, max_wait=0.05, stack=False)
 def numbered(rows):
     kept["out"] = kept.get("out", np.zeros(9, int))  # It is used again for each batch.
@@ -432,18 +442,21 @@ class Doubling(list):
 
 def test_local_caller_may_reuse_its_own_container_or_is_told_that_it_cannot_be_copied():
     tokens, settings, lock = Tokens(), Settings(inner=Settings()), threading.Lock()
-    weight, calls = torch.ones((), requires_grad=True), []
+    weight, wrapped, calls = torch.ones((), requires_grad=True), collections.UserDict(), []
     for n in range(2):
         tokens.append(n), settings["inner"].update(n=n, lock=lock)
-        tokens.language, frames = n, collections.deque([n * weight])
-        calls.append(applied(identity, (tokens, settings, Path(n, "a"), frames)))
-    for n, (tokens, settings, path, frames) in enumerate(map(await_future, calls)):
+        tokens.language, tokens.lock, frames = n, lock, collections.deque([n * weight] * 4)
+        wrapped["n"] = [n]
+        calls.append(applied(identity, (tokens, settings, Path(n, "a"), frames, wrapped)))
+    for n, (tokens, settings, path, frames, wrapped) in enumerate(map(await_future, calls)):
         assert (type(tokens), tokens, tokens.language) == (Tokens, [*range(n + 1)], n)
+        assert tokens.lock is lock and wrapped == {"n": [n]}
         assert settings == {"inner": {"n": n, "lock": lock}} and path == (n, "a")
-        assert torch.autograd.grad(frames[0], weight) == (n,)
-    for odd in Path([1], 2), Path([1]), Doubling([1]):
-        with pytest.raises(TypeError, match=f"copy of each {type(odd).__name__}"):
-            applied(identity, odd)
+        assert torch.autograd.grad(sum(frames), weight) == (4 * n,)
+    for path in Path([1], 2), Path([1]), Path(torch.tensor(1)):
+        assert [(type(twin), twin) for twin in for_two(identity, path, path)] == [(Path, path)] * 2
+    with pytest.raises(TypeError, match="copy of each Doubling"):
+        applied(identity, Doubling([1]))
 
 
 def alone():

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import secrets
 from collections.abc import Callable
 from types import NoneType
 from typing import Any, overload
 
 import numpy as np
+import torch
 
 from memmap_rpc._runtime.batching import BATCHER, Batcher
 from memmap_rpc._runtime.execution import ASYNC_MARK, async_target
@@ -18,6 +20,8 @@ from memmap_rpc._util import checks, private
 from memmap_rpc.errors import MemmapRpcError
 
 _Function = Callable[..., Any]
+
+_BOOL = re.compile(r"(Optional\[|None \| )?(np\.|numpy\.)?bool_?(\]| \| None)?")
 
 
 @overload
@@ -52,7 +56,8 @@ def batched(
             raise TypeError(f"batched decorates a function, not {func!r}. Give options by name.")
         if inspect.iscoroutinefunction(func) or async_target(func) is not None:
             raise TypeError("A batched function must return its result, not a future or coroutine.")
-        parameters = list(inspect.signature(func).parameters.values())
+        called = func.forward if isinstance(func, torch.nn.Module) else func
+        parameters = list(inspect.signature(called).parameters.values())
         is_method = bool(parameters) and parameters[0].name in ("self", "cls")
         switches = _switches(parameters[is_method:])
         batcher = Batcher(secrets.token_hex(8), func, *options, is_method, switches)
@@ -71,13 +76,16 @@ def _switches(parameters: list[inspect.Parameter]) -> dict[int | str, tuple[type
     """A function tests these with `if` or `is None`, and a list such as `[False]` would fool it."""
     switches: dict[int | str, tuple[type, ...]] = {}
     for position, parameter in enumerate(parameters):
-        if isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool"):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        annotation = inspect.formatannotation(parameter.annotation).strip("'\"")
+        if isinstance(parameter.default, bool) or _BOOL.fullmatch(annotation):
             types: tuple[type, ...] = NoneType, bool, np.bool_, int
         elif parameter.default is None:
-            types = NoneType, bool
+            types = NoneType, bool, np.bool_
         else:
             continue
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+        if parameter.kind is not parameter.KEYWORD_ONLY:
             switches[position] = types
         switches[parameter.name] = types
     return switches

@@ -5,7 +5,8 @@ import enum
 import numbers
 import operator
 from array import array
-from collections import Counter, deque
+from collections import ChainMap, Counter, UserDict, UserList, deque
+from types import FunctionType
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
 cdef object MaskedArray = np.ma.MaskedArray
 cdef object stack = torch.stack, cat = torch.cat
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
-cdef tuple CONTAINERS = (tuple, list, deque, dict, set, bytearray, array)
+cdef tuple INDEXED = (tuple, list, deque, dict)
+# The others hold only what cannot change, or keep their items in an attribute.
+cdef tuple CONTAINERS = (*INDEXED, set, bytearray, array, UserDict, UserList, ChainMap)
 # A result of another type could hold the whole batch, as a Distribution does.
 cdef tuple FOR_EVERY_CALLER = (numbers.Number, generic, enum.Enum, type, torch.dtype, torch.device)
 cdef int MAX_DEPTH = 200
@@ -94,20 +97,36 @@ cdef copy_of(leaf, int depth):
         return copies
     if isinstance(leaf, tuple) and all(map(operator.is_, items, copies)):
         return leaf
-    # The memo keeps deepcopy to this one container, which it copies as pickle would.
-    twin = copy.deepcopy(leaf, dict(zip(map(id, items), copies)))
-    if _tally(_items_of(twin)) != _tally(copies):
+    try:
+        twin = _refilled(leaf, items, copies)
+        if _tally(_items_of(twin)) != _tally(copies):
+            raise ValueError("the copy has other items than the original")
+    except Exception as error:
         raise TypeError(
-            f"A batched function gets a copy of each {type(leaf).__name__}, but such a copy has "
-            "other items than the original. Pass a plain tuple, list or dict."
-        )
+            f"A batched function gets a copy of each {type(leaf).__name__}, but this one cannot be "
+            f"copied: {error}. Pass a plain tuple, list or dict."
+        ) from error
+    for name, value in list(getattr(leaf, "__dict__", {}).items()):
+        vars(twin)[name] = copy_of(value, depth + 1)
     return twin
 
 
 cdef list _items_of(container):
-    if isinstance(container, dict):
-        return [*container.keys(), *container.values()]
-    return [] if isinstance(container, (bytearray, array)) else list(container)
+    if not isinstance(container, INDEXED):
+        return []
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+cdef _refilled(container, list items, list copies):
+    """A shallow copy of a container, in which `copies` take the place of its `items`."""
+    if isinstance(container, tuple):
+        return _sequence(type(container), copies)
+    twin = copy.copy(container)
+    keys = container if isinstance(container, dict) else range(len(items))
+    for key, item, its_copy in zip(keys, items, copies):
+        if its_copy is not item:
+            twin[key] = its_copy
+    return twin
 
 
 cdef _tally(list items):
@@ -119,8 +138,7 @@ cdef joined(tuple layout, columns, bint stacks):
     """`columns` is an iterator that gives, for each leaf, its value in every call."""
     cdef int kind = layout[0]
     if kind == SEQUENCE:
-        items = [joined(part, columns, stacks) for part in layout[2]]
-        return getattr(layout[1], "_make", layout[1])(items)
+        return _sequence(layout[1], [joined(part, columns, stacks) for part in layout[2]])
     if kind == MAPPING:
         return {key: joined(part, columns, stacks) for key, part in zip(layout[1], layout[2])}
     if kind == SWITCH:
@@ -156,8 +174,7 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
         return result
     if isinstance(result, (tuple, list)):
         parts = [rows_of(item, calls, sizes, depth + 1) for item in result]
-        make = getattr(kind, "_make", kind)
-        return [make([part[call] for part in parts]) for call in range(calls)]
+        return [_sequence(kind, [part[call] for part in parts]) for call in range(calls)]
     if isinstance(result, FOR_EVERY_CALLER):
         return [result] * calls
     if not _is_batch(result):
@@ -170,6 +187,13 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
         rows = result.copy()
         return list(rows) if sizes is None else np.split(rows, np.cumsum(sizes[:-1]))
     return result.clone().unbind(0) if sizes is None else result.clone().split(sizes)
+
+
+cdef _sequence(kind, list items):
+    """A tuple's own `__new__`, like a namedtuple's, may take its items in any way."""
+    if kind is not tuple and issubclass(kind, tuple) and type(kind.__new__) is FunctionType:
+        return tuple.__new__(kind, items)
+    return kind(items)
 
 
 cdef bint _is_batch(value) except -1:
