@@ -4,8 +4,10 @@ import asyncio
 import copy
 import gc
 import random
+import sys
 import threading
 import time
+import traceback
 import weakref
 
 import pytest
@@ -256,6 +258,26 @@ def test_failure_or_death_in_the_middle_of_a_pass_ends_it_in_every_worker():
             eventually(lambda: [via_sync(rank, leftovers) for rank in (0, 1)] == [(1, 0)] * 2)
     with rpc.autograd.context(), pytest.raises(BrokenError, match="worker2"):
         via_sync(2, identity, x)
+
+
+def die_in_the_middle_of_a_pass():
+    with rpc.autograd.context() as context_id:
+        hidden = via_sync(1, via_sync, 0, torch.exp, torch.ones(1, requires_grad=True))
+        loss = via_sync(1, via_sync, 0, torch.exp, Fails.apply(hidden, True))
+        rpc.autograd.backward(context_id, [loss])
+
+
+def is_in_a_pass():
+    stacks = map(traceback.extract_stack, sys._current_frames().values())
+    return any(frame.name == "_run_engine" for stack in stacks for frame in stack)
+
+
+@fragile_world(3, **OWN)
+def test_pass_ends_in_every_worker_when_its_starter_dies():
+    with pytest.raises(BrokenError, match="worker2"):
+        via_sync(2, die_in_the_middle_of_a_pass)
+    eventually(lambda: [via_sync(rank, leftovers) for rank in (0, 1)] == [(0, 0)] * 2)
+    eventually(lambda: not any(via_sync(rank, is_in_a_pass) for rank in (0, 1)))
 
 
 def bounce(x, hops):

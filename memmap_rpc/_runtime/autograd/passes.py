@@ -21,6 +21,7 @@ import contextlib
 import functools
 import queue
 import secrets
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from memmap_rpc._runtime import failures
 from memmap_rpc._runtime.autograd import contexts, graph, guards, leaves
 from memmap_rpc._runtime.autograd.contexts import Context
 from memmap_rpc._runtime.autograd.graph import Edge
-from memmap_rpc._util import private
+from memmap_rpc._util import private, timer
 from memmap_rpc.errors import MemmapRpcError
 
 Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sends.
@@ -39,6 +40,7 @@ Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sen
 _ABOVE_GATES = 1 << 60  # The engine runs the node with the highest sequence number first.
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
 _ONE = torch.ones((), device="cpu")
+_ENDED = "The autograd context ended during the backward pass, as it does if a caller in it dies."
 
 
 class _Aborted(Exception):
@@ -88,7 +90,7 @@ def backward(
                 worker.submit(other, _abort, (context.id, here.id), timeout)
         raise
     finally:
-        context.passes.pop(here.id, None)
+        here.forget()
     return here.arrived
 
 
@@ -114,12 +116,13 @@ def _deliver(
         here.events.put(None)
         return None
     here.holds_back = holds_back
+    del context  # The pass ends with it, as when the starter has died.
     try:
         here.run(())
     except _Aborted:
         return None
     finally:
-        context.passes.pop(pass_id, None)
+        here.forget()
     return next(iter(here.unsent.values()), None)
 
 
@@ -133,7 +136,6 @@ class Pass:
 
     def __init__(self, context: Context, pass_id: int, retain: bool, timeout: float) -> None:
         context.check_unchanged(retain)
-        # Not the context itself, which must not be kept alive by a pass whose starter has died.
         self._context_id, self._worker = context.id, context.worker
         self.id, self._retain, self._timeout = pass_id, retain, timeout
         self.is_started = self.holds_back = False
@@ -153,7 +155,20 @@ class Pass:
         self.unsent: dict[Hashable, Gradients] = {}
         self._calls: list[Any] = []
         self._watched = 0  # How many further calls report to `events`.
+        # A pass whose starter has died must not keep its context alive. The callback may run inside
+        # the queue's lock, so it leaves its work to the timer.
+        wake = functools.partial(self.events.put, _ENDED)
+        self._context = weakref.ref(context, lambda _: timer.call_later(0, wake))
         context.passes[pass_id] = self
+
+    def forget(self) -> None:
+        if (context := self._context()) is not None:
+            context.passes.pop(self.id, None)
+
+    def _living_context(self) -> Context:
+        if (context := self._context()) is None:
+            raise MemmapRpcError(_ENDED)
+        return context
 
     # Finding the edges.
 
@@ -202,14 +217,14 @@ class Pass:
             self._await_event()
 
     def _run_engine(self, roots: Sequence[torch.Tensor]) -> None:
-        context: Any = contexts.find(self._context_id)
+        kept, replicated = self._living_context().gradients, self._living_context().replicated
         hooks: list[Any] = []
         accumulating = contextlib.ExitStack()
         for node, leaf in self.leaves.items():
-            if leaf in context.replicated:
+            if leaf in replicated:
                 continue
             if leaves.has_post_hooks(node, leaf):
-                begin = functools.partial(self._accumulate, context.gradients, leaf, accumulating)
+                begin = functools.partial(self._accumulate, kept, leaf, accumulating)
                 end = functools.partial(self._end_accumulating, accumulating)
                 hooks += node.register_prehook(begin), node.register_hook(end)
             else:
@@ -217,7 +232,7 @@ class Pass:
         seeds = (*map(torch.ones_like, roots), *[_ONE] * len(self._gates))
         outer, graph.running.backward = graph.running.backward, self
         try:
-            for_ddp = leaves.as_grads(context.gradients, context.replicated)
+            for_ddp = leaves.as_grads(kept, replicated)
             with torch.autograd.set_multithreading_enabled(False), for_ddp, accumulating:
                 private.run_backward(
                     (*roots, *self._gates), seeds, self._retain, False, (), True, True
@@ -233,10 +248,10 @@ class Pass:
                 hook.remove()
         if any(leaf() is not None for leaf in self.hidden_leaves):
             raise MemmapRpcError(guards.NESTED_BACKWARD)
-        if context.keeps_gradients:
+        if (context := self._living_context()).keeps_gradients:
             context.add_gradients(self._found)
-        for leaf in context.replicated.intersection(self._origins, self.leaves.values()):
-            self.give(self._origins[leaf], context.gradients.get(leaf))
+        for leaf in replicated.intersection(self._origins, self.leaves.values()):
+            self.give(self._origins[leaf], kept.get(leaf))
 
     def _take(self, leaf: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> Any:
         """Keep a leaf's gradient from reaching `.grad`, unless it is another thread's."""
@@ -299,6 +314,8 @@ class Pass:
             raise failures.timed_out(self._timeout, more) from None
         if event is _Aborted:
             raise _Aborted
+        if event is _ENDED:
+            raise MemmapRpcError(_ENDED)
         if event is not None:
             self._watched -= 1
             event.wait()
