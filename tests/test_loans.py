@@ -6,6 +6,7 @@ import io
 import os
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -426,6 +427,21 @@ def test_tensor_is_whole_and_can_be_lent_again_when_its_callee_is_killed():
             call.wait()
         via_sync(1, add_one, tensor)
         assert values(tensor) == [1]
+
+
+@fragile_world(3)
+def test_tensor_is_freed_when_the_callee_of_its_remote_is_killed():
+    for tensor in (tensors := [large(), large()]):
+        rpc.remote(2, write_at_gate, (tensor,))
+    references = list(map(weakref.ref, tensors))
+    eventually(lambda: via_sync(2, waiting_at_gate) == 2)
+    kill(2)
+    del tensor, tensors
+    eventually(lambda: not live_bytes() and all(each() is None for each in references))
+
+
+def waiting_at_gate():
+    return kept.get("waiting")
 
 
 def check_fork(tensor):

@@ -33,6 +33,7 @@ from memmap_rpc._runtime import (
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import Member, state
 from memmap_rpc._torch_rpc.rrefs import DIALECT, STOCK_DIALECT, allow_as_result
+from memmap_rpc._util import timer
 from memmap_rpc.errors import BrokenError, SharingError
 
 _Parts = tuple[Any, list[torch.Tensor]]  # A pickle and its table of tensors.
@@ -180,17 +181,37 @@ def remote(to: Any, member: Member, request: Request, timeout: float, is_async: 
     rref, loans = _send(stock, to, member, request, timeout, is_async, _serve_remote)
     if loans is not None:
         _loans_of[rref] = loans
-        internals.creation_future(rref).add_done_callback(functools.partial(_end_loans, loans))
+        created = functools.partial(_on_creation, weakref.ref(rref))
+        internals.creation_future(rref).add_done_callback(created)
+        _sweeper.arm()
     return rref
 
 
-_loans_of: weakref.WeakKeyDictionary[Any, Loans] = weakref.WeakKeyDictionary()
+_loans_of: dict[Any, Loans] = {}  # For each RRef whose `remote` call is in flight.
 
 
 def note_created(rref: Any) -> None:
     """An RRef's value can arrive before the news of its creation, which ends its call's loans."""
-    if _loans_of and (loans := _loans_of.pop(rref, None)) is not None:
+    if _loans_of and (loans := _loans_of.get(rref)) is not None:
         loans.end(is_answered=True)
+        _loans_of.pop(rref, None)
+
+
+def _on_creation(reference: weakref.ref[Any], done: Any) -> None:
+    if (loans := _loans_of.get(rref := reference())) is not None:
+        _end_loans(loans, done)
+        _loans_of.pop(rref, None)
+
+
+def _sweep() -> bool:
+    """If a callee dies, torch fails the creation, but neither runs nor frees its callbacks."""
+    for rref in list(_loans_of):
+        if (creation := internals.creation_future(rref)).done():
+            _on_creation(weakref.ref(rref), creation)
+    return bool(_loans_of)
+
+
+_sweeper = timer.PeriodicCallback(1.0, _sweep)
 
 
 def _end_loans(loans: Loans, done: Any) -> None:
