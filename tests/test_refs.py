@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 import os
 import random
 import signal
@@ -417,6 +418,29 @@ def test_owner_keeps_a_value_only_while_its_ref_has_a_holder():
     eventually(lambda: via_sync(1, labels_alive) == {1, 2})
     del rref, late
     eventually(lambda: not via_sync(1, labels_alive))
+
+
+class Refusing(Value):
+    def refuse(self, value):
+        raise KeyError(value.tolist())
+
+    @torch.distributed.rpc.functions.async_execution
+    def refuse_later(self, value):
+        raise KeyError(value.tolist())
+
+
+@world(routes=ON_THE_RUNTIME, noisy=True)
+def test_failed_call_of_a_method_keeps_neither_its_object_nor_its_argument():
+    rref = rpc.remote(1, Refusing, (1, 0.05))
+    for name in ("refuse", "refuse", "refuse_later", "misspelled"):
+        argument = torch.tensor([7])
+        reference, call = weakref.ref(argument), getattr(rref.rpc_async(), name)(argument)
+        with pytest.raises(Exception, match=name if name == "misspelled" else r"KeyError.*\[7\]"):
+            call.wait()
+        del argument, call
+        eventually(lambda reference=reference: gc.collect() >= 0 and reference() is None)
+    del rref
+    eventually(lambda: gc.collect() >= 0 and not via_sync(1, labels_alive))
 
 
 def weight():

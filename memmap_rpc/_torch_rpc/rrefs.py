@@ -13,7 +13,7 @@ from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
 from memmap_rpc._codec import Dialect, encode, pack
-from memmap_rpc._runtime import UNSET_TIMEOUT, Ref, async_target, choice
+from memmap_rpc._runtime import UNSET_TIMEOUT, CallFuture, Ref, async_target, choice, fail
 from memmap_rpc._torch_rpc import failures, internals
 from memmap_rpc._torch_rpc.group import state
 
@@ -103,6 +103,8 @@ class _Proxy:
         rref = self._rref
         method = rref._kind and getattr(rref._kind, name, None)
         if method is None or async_target(method) is not None:
+            if self._call is rpc.api.rpc_async:
+                return functools.partial(_call_once_typed, rref, name, self._timeout)
             return getattr(internals.RRefProxy(rref, self._call, self._timeout), name)
         return lambda *args, **kwargs: self._call(
             rref._owner.name,
@@ -111,6 +113,25 @@ class _Proxy:
             None,
             self._timeout,
         )
+
+
+def _call_once_typed(rref: RRef, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's proxy chains futures for `rpc_async` alone, and if they fail it never frees them.
+
+    So it is given that function in disguise, once it no longer has to wait for the type.
+    """
+    proxy = internals.RRefProxy(rref, functools.partial(rpc.api.rpc_async), timeout)
+    result = CallFuture()
+
+    def start(typed: Any) -> None:
+        try:
+            typed.wait()
+            failures.forward(getattr(proxy, name)(*args, **kwargs), result, rref._owner.name)
+        except Exception as error:
+            fail(result, error)
+
+    rref._get_type(timeout, blocking=False).add_done_callback(start)
+    return result
 
 
 def _remember_type(reference: weakref.ref[RRef], done: Any) -> None:
