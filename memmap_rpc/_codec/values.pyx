@@ -37,7 +37,7 @@ cdef enum:
     FEW = 8  # Containers that are remembered without a dict.
     MAX_NAMES = 4096
     MAX_REPEATED = 256  # A longer string that appears twice is worth sending once.
-    MAX_STRING = 1 << 20  # The pickler copies a string once, where we copy it twice.
+    MAX_BYTES = 1 << 20  # The pickler copies a bytes object once, where we copy it twice.
 
 
 cdef dict modules = sys.modules
@@ -112,7 +112,7 @@ cdef class _Encoder:
             real = value
             return self.tag(FLOAT) and write(&self.out, &real, 8) == 0
         if kind is str or kind is bytes:
-            if len(value) > MAX_STRING:
+            if kind is bytes and len(value) > MAX_BYTES:
                 return False
             return (len(value) <= MAX_REPEATED or self.is_new(value)) and self.put_string(value)
         if kind is tuple or kind is list or kind is dict:
