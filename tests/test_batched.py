@@ -24,6 +24,7 @@ from harness import (
     large,
     live_bytes,
     rpc,
+    script,
     via_sync,
     world,
 )
@@ -153,6 +154,7 @@ class Explorer(torch.nn.Module):
 def test_switches_are_found_in_a_module_and_by_any_annotation_for_one_bool():
     call = batched(Explorer())(False, False, False, False, more=False)
     assert await_future(call) == repr((False, False, [False], ([False],), {"more": [False]}))
+    assert await_future(batched(script(torch.nn.ReLU()))(-torch.ones(1))) == 0
 
 
 @batched(max_size=5, max_wait=0.05, stack=False)
@@ -421,9 +423,9 @@ def test_local_caller_may_reuse_any_standard_container_at_once():
     for n, (frames, counts, history, seen) in enumerate(map(await_future, calls)):
         assert list(frames) == [n] and frames.maxlen == 1 and counts.total() == n + 1
         assert history.tokens == sorted(seen["a"]) == [*range(n + 1)]
-    frames.append(frames)
+    history.tokens.append(history)
     with pytest.raises(ValueError, match="contains itself"):
-        applied(identity, frames)
+        applied(identity, history)
 
 
 class Tokens(list):
@@ -453,10 +455,29 @@ def test_local_caller_may_reuse_its_own_container_or_is_told_that_it_cannot_be_c
         assert tokens.lock is lock and wrapped == {"n": [n]}
         assert settings == {"inner": {"n": n, "lock": lock}} and path == (n, "a")
         assert torch.autograd.grad(sum(frames), weight) == (4 * n,)
-    for path in Path([1], 2), Path([1]), Path(torch.tensor(1)):
-        assert [(type(twin), twin) for twin in for_two(identity, path, path)] == [(Path, path)] * 2
-    with pytest.raises(TypeError, match="copy of each Doubling"):
-        applied(identity, Doubling([1]))
+    for odd in Path([1], 2), Path([1]), Doubling([1]):
+        with pytest.raises(TypeError, match=f"copy of each {type(odd).__name__}"):
+            applied(identity, odd)
+    with pytest.raises(TypeError, match=r"Path\(items\) holds other items"):
+        for_two(identity, Path(weight), Path(weight))
+
+
+class Sentences(list):
+    __slots__ = ("lengths", "mask", "parent")
+
+    def append(self, item):
+        getattr(self, "lengths", []).append(len(item))
+        super().append(item)
+
+
+def test_copy_of_a_container_has_its_own_attributes_and_leaves_the_original_as_it_was():
+    original = Sentences()
+    original.lengths, original.mask, original.parent = [], torch.ones(2), original
+    original.append("ab")
+    twin, keys = for_two(identity, original, {original.mask})
+    twin.mask.zero_()
+    assert (original, original.lengths, original.mask.tolist()) == (["ab"], [2], [1, 1])
+    assert twin == ["ab"] and twin.parent is twin and original.mask in keys
 
 
 def alone():

@@ -113,7 +113,7 @@ cdef class Batcher:
     def submit(self, tuple args, dict kwargs, bint is_urgent):
         """For any other caller, which gets a future and may then reuse its arguments."""
         cdef Ticket ticket = self.ticket(*args, **kwargs)
-        ticket.future, ticket.leaves = BatchFuture(), [copy_of(leaf, 0) for leaf in ticket.leaves]
+        ticket.future, ticket.leaves = BatchFuture(), [copy_of(leaf) for leaf in ticket.leaves]
         if is_urgent:
             ticket.made_at -= self.max_wait
         ticket.hand_in(_spare_executor(), None)

@@ -21,7 +21,8 @@ from memmap_rpc.errors import MemmapRpcError
 
 _Function = Callable[..., Any]
 
-_BOOL = re.compile(r"(Optional\[|None \| )?(np\.|numpy\.)?bool_?(\]| \| None)?")
+# The other words that an annotation for one bool may have, in any of its spellings.
+_AROUND_BOOL = {"typing", "Optional", "Union", "ForwardRef", "None", "NoneType", "np", "numpy"}
 
 
 @overload
@@ -56,10 +57,9 @@ def batched(
             raise TypeError(f"batched decorates a function, not {func!r}. Give options by name.")
         if inspect.iscoroutinefunction(func) or async_target(func) is not None:
             raise TypeError("A batched function must return its result, not a future or coroutine.")
-        called = func.forward if isinstance(func, torch.nn.Module) else func
-        parameters = list(inspect.signature(called).parameters.values())
+        parameters = list(inspect.signature(func).parameters.values())
         is_method = bool(parameters) and parameters[0].name in ("self", "cls")
-        switches = _switches(parameters[is_method:])
+        switches = _switches(_parameters_of_forward(func) or parameters[is_method:])
         batcher = Batcher(secrets.token_hex(8), func, *options, is_method, switches)
 
         @functools.wraps(func)
@@ -72,14 +72,21 @@ def batched(
     return decorate if func is None else decorate(func)
 
 
+def _parameters_of_forward(func: Any) -> list[inspect.Parameter]:
+    """If this is a module that passes its arguments on to a `forward` in Python."""
+    if type(func).__call__ is not torch.nn.Module.__call__ or not inspect.ismethod(func.forward):
+        return []
+    return list(inspect.signature(func.forward).parameters.values())
+
+
 def _switches(parameters: list[inspect.Parameter]) -> dict[int | str, tuple[type, ...]]:
     """A function tests these with `if` or `is None`, and a list such as `[False]` would fool it."""
     switches: dict[int | str, tuple[type, ...]] = {}
     for position, parameter in enumerate(parameters):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        annotation = inspect.formatannotation(parameter.annotation).strip("'\"")
-        if isinstance(parameter.default, bool) or _BOOL.fullmatch(annotation):
+        words = set(re.findall(r"\w+", inspect.formatannotation(parameter.annotation)))
+        if isinstance(parameter.default, bool) or words - _AROUND_BOOL in ({"bool"}, {"bool_"}):
             types: tuple[type, ...] = NoneType, bool, np.bool_, int
         elif parameter.default is None:
             types = NoneType, bool, np.bool_

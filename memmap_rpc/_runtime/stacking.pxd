@@ -11,6 +11,6 @@ cdef class Flattener:
     cdef row_shape(self, shape)
 
 
-cdef copy_of(leaf, int depth)
+cdef copy_of(leaf)
 cdef joined(tuple layout, columns, bint stacks)
 cdef rows_of(result, Py_ssize_t calls, list sizes, int depth)

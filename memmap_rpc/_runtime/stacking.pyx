@@ -2,11 +2,11 @@
 
 import copy
 import enum
+import gc
 import numbers
 import operator
 from array import array
 from collections import ChainMap, Counter, UserDict, UserList, deque
-from types import FunctionType
 
 import numpy as np
 import torch
@@ -18,9 +18,9 @@ cdef object Tensor = torch.Tensor, ndarray = np.ndarray, generic = np.generic
 cdef object MaskedArray = np.ma.MaskedArray
 cdef object stack = torch.stack, cat = torch.cat
 cdef set ATOMS = {type(None), bool, int, float, str, bytes}
-cdef tuple INDEXED = (tuple, list, deque, dict)
-# The others hold only what cannot change, or keep their items in an attribute.
-cdef tuple CONTAINERS = (*INDEXED, set, bytearray, array, UserDict, UserList, ChainMap)
+cdef tuple CONTAINERS = (
+    tuple, list, deque, dict, set, bytearray, array, UserDict, UserList, ChainMap
+)
 # A result of another type could hold the whole batch, as a Distribution does.
 cdef tuple FOR_EVERY_CALLER = (numbers.Number, generic, enum.Enum, type, torch.dtype, torch.device)
 cdef int MAX_DEPTH = 200
@@ -84,54 +84,53 @@ cdef class Flattener:
         return shape[1:]
 
 
-cdef copy_of(leaf, int depth):
+cdef copy_of(leaf):
     """Of an object that is neither data nor a container, the object itself."""
+    if type(leaf) in ATOMS:
+        return leaf
     if _is_batch(leaf):
         return leaf.copy() if isinstance(leaf, ndarray) else leaf.clone()
     if not isinstance(leaf, CONTAINERS):
         return leaf
-    _check_depth("An argument", depth)
-    items = _items_of(leaf)
-    copies = [copy_of(item, depth + 1) for item in items]
-    if type(leaf) is list:
-        return copies
-    if isinstance(leaf, tuple) and all(map(operator.is_, items, copies)):
-        return leaf
+    cdef dict memo = {}, containers = {}
+    _seed(leaf, memo, containers, 0)
     try:
-        twin = _refilled(leaf, items, copies)
-        if _tally(_items_of(twin)) != _tally(copies):
-            raise ValueError("the copy has other items than the original")
+        twin = copy.deepcopy(leaf, memo)
+        for each in containers.values():  # A subclass may take its items in a way of its own.
+            if type(each) not in CONTAINERS and isinstance(each, (tuple, list, deque, dict)):
+                if _tally(memo.get(id(each), each), {}) != _tally(each, memo):
+                    raise ValueError(f"a copy of its {type(each).__name__} has other items")
     except Exception as error:
         raise TypeError(
             f"A batched function gets a copy of each {type(leaf).__name__}, but this one cannot be "
             f"copied: {error}. Pass a plain tuple, list or dict."
         ) from error
-    for name, value in list(getattr(leaf, "__dict__", {}).items()):
-        vars(twin)[name] = copy_of(value, depth + 1)
     return twin
 
 
-cdef list _items_of(container):
-    if not isinstance(container, INDEXED):
-        return []
-    return list(container.values() if isinstance(container, dict) else container)
+cdef _seed(value, dict memo, dict containers, int depth):
+    """Give deepcopy's memo all that `value` holds, except the containers, which it is to copy."""
+    if type(value) in ATOMS or id(value) in memo or id(value) in containers:
+        return
+    if not isinstance(value, CONTAINERS):
+        memo[id(value)] = copy_of(value)
+        return
+    _check_depth("An argument", depth)
+    containers[id(value)] = value
+    for key in value if isinstance(value, (dict, set)) else ():
+        memo.setdefault(id(key), key)  # A tensor is a key by its identity.
+    parts = gc.get_referents(value)  # Its items and its attributes.
+    for part in parts:
+        _seed(part, memo, containers, depth + 1)
+    if isinstance(value, tuple) and all([type(x) in ATOMS or memo.get(id(x)) is x for x in parts]):
+        memo[id(value)] = value
 
 
-cdef _refilled(container, list items, list copies):
-    """A shallow copy of a container, in which `copies` take the place of its `items`."""
-    if isinstance(container, tuple):
-        return _sequence(type(container), copies)
-    twin = copy.copy(container)
-    keys = container if isinstance(container, dict) else range(len(items))
-    for key, item, its_copy in zip(keys, items, copies):
-        if its_copy is not item:
-            twin[key] = its_copy
-    return twin
-
-
-cdef _tally(list items):
-    """A container counts by its type, since some subclasses wrap those that they are given anew."""
-    return Counter([type(item) if isinstance(item, CONTAINERS) else id(item) for item in items])
+cdef _tally(container, dict memo):
+    """An inner container counts by its type, since some subclasses wrap those anew."""
+    items = container.values() if isinstance(container, dict) else container
+    copies = [memo.get(id(item), item) for item in items]
+    return Counter([type(each) if isinstance(each, CONTAINERS) else id(each) for each in copies])
 
 
 cdef joined(tuple layout, columns, bint stacks):
@@ -190,10 +189,15 @@ cdef rows_of(result, Py_ssize_t calls, list sizes, int depth):
 
 
 cdef _sequence(kind, list items):
-    """A tuple's own `__new__`, like a namedtuple's, may take its items in any way."""
-    if kind is not tuple and issubclass(kind, tuple) and type(kind.__new__) is FunctionType:
-        return tuple.__new__(kind, items)
-    return kind(items)
+    if kind is tuple or kind is list:
+        return kind(items)
+    made = getattr(kind, "_make", kind)(items)
+    if len(made) != len(items) or not all(map(operator.is_, made, items)):
+        raise TypeError(
+            f"A batched function cannot take or return a {kind.__name__} with tensors in it, since "
+            f"{kind.__name__}(items) holds other items. Use a plain tuple or list, or a namedtuple."
+        )
+    return made
 
 
 cdef bint _is_batch(value) except -1:
