@@ -40,7 +40,7 @@ Gradients = dict[int, torch.Tensor | None]  # By the numbers of one worker's sen
 _ABOVE_GATES = 1 << 60  # The engine runs the node with the highest sequence number first.
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
 _ONE = torch.ones((), device="cpu")
-_ENDED = "The autograd context ended during the backward pass, as it does if a caller in it dies."
+_ENDED = "The autograd context ended during its backward pass: its block ended, or a caller died."
 
 
 class _Aborted(Exception):
