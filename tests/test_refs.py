@@ -455,6 +455,14 @@ def gradient(rref, context):
     return rpc.autograd.get_gradients(context)[rref.local_value()].tolist()
 
 
+@world(routes=ON_THE_RUNTIME)
+def test_first_asynchronous_call_of_a_method_carries_gradients():
+    rref, x = rpc.remote(1, identity, (torch.full((2,), 3.0),)), weight()
+    with rpc.autograd.context() as context:
+        rpc.autograd.backward(context, [rref.rpc_async().mul(x).wait().sum()])
+        assert rpc.autograd.get_gradients(context)[x].tolist() == [3, 3]
+
+
 @world(routes=["direct"])
 def test_rref_of_a_direct_remote_works_wherever_torchs_does(tmp_path):
     rref = rpc.remote(1, weight)

@@ -130,7 +130,11 @@ def _call_once_typed(rref: RRef, name: str, timeout: float, /, *args: Any, **kwa
         except Exception as error:
             fail(result, error)
 
-    rref._get_type(timeout, blocking=False).add_done_callback(start)
+    typed = rref._get_type(timeout, blocking=False)
+    if internals.in_autograd_context():  # A callback would make the call outside that context.
+        start(typed)
+    else:
+        typed.add_done_callback(start)
     return result
 
 
