@@ -429,7 +429,7 @@ class Refusing(Value):
         raise KeyError(value.tolist())
 
 
-@world(routes=ON_THE_RUNTIME, noisy=True)
+@world(noisy=True)
 def test_failed_call_of_a_method_keeps_neither_its_object_nor_its_argument():
     rref = rpc.remote(1, Refusing, (1, 0.05))
     for name in ("refuse", "refuse", "refuse_later", "misspelled"):
@@ -455,7 +455,7 @@ def gradient(rref, context):
     return rpc.autograd.get_gradients(context)[rref.local_value()].tolist()
 
 
-@world(routes=ON_THE_RUNTIME)
+@world()
 def test_first_asynchronous_call_of_a_method_carries_gradients():
     rref, x = rpc.remote(1, identity, (torch.full((2,), 3.0),)), weight()
     with rpc.autograd.context() as context:

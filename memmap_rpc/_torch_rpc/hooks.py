@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed import rpc
 
 from memmap_rpc._runtime import collect_all, collect_all_hook
-from memmap_rpc._torch_rpc import fetching, internals, profiling, routing, tensorpipe
+from memmap_rpc._torch_rpc import fetching, internals, profiling, routing, rrefs, tensorpipe
 from memmap_rpc._torch_rpc.frontend import TorchFrontend
 from memmap_rpc._torch_rpc.group import Group, state
 
@@ -101,6 +101,7 @@ _CALL_HOOKS = (
     (internals.to_worker_info, routing.to_worker_info),
     (internals.to_here, fetching.to_here),
     (internals.local_value, fetching.local_value),
+    (internals.call_method, rrefs.call_method),
     (collect_all_hook, collect_all),
     (internals.invoke_rpc, routing.invoke_rpc),
     (internals.new_options, _new_options),

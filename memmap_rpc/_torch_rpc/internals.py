@@ -51,6 +51,9 @@ to_worker_info = Hook(_API, "_to_worker_info", "to")
 serialize = Hook(_PICKLER, "serialize", "obj")
 to_here = Hook(f"{_RPC}.PyRRef", "to_here")
 local_value = Hook(f"{_RPC}.PyRRef", "local_value")
+call_method = Hook(
+    f"{_RPC}.rref_proxy", "_invoke_rpc", "rref rpc_api func_name timeout args kwargs"
+)
 new_options = Hook(f"{_RPC}.TensorPipeRpcBackendOptions", "__init__")
 group_started = Hook(_API, "_init_rpc_states", "agent")
 static_group_ending = Hook(_API, "_wait_all_workers", "timeout")
@@ -64,7 +67,6 @@ _find(f"{_RPC}.internal.RemoteException")  # For `private.as_remote_exception`.
 local_invoke = _find(f"{_RPC}.rref_proxy._local_invoke")
 SYNC = _find(f"{_RPC}.internal.RPCExecMode.SYNC")
 PyRRef = _find(f"{_RPC}.PyRRef")
-RRefProxy = _find(f"{_RPC}.rref_proxy.RRefProxy")
 RREF_TYPES = frozenset({PyRRef, _find(f"{_RPC}.RRef")})
 
 deserialize = _find(f"{_RPC}.internal.deserialize")

@@ -103,9 +103,7 @@ class _Proxy:
         rref = self._rref
         method = rref._kind and getattr(rref._kind, name, None)
         if method is None or async_target(method) is not None:
-            if self._call is rpc.api.rpc_async:
-                return functools.partial(_call_once_typed, rref, name, self._timeout)
-            return getattr(internals.RRefProxy(rref, self._call, self._timeout), name)
+            return functools.partial(call_method, rref, self._call, name, self._timeout)
         return lambda *args, **kwargs: self._call(
             rref._owner.name,
             internals.local_invoke,
@@ -115,18 +113,22 @@ class _Proxy:
         )
 
 
-def _call_once_typed(rref: RRef, name: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch's proxy chains futures for `rpc_async` alone, and if they fail it never frees them.
+def call_method(rref: Any, call: Any, name: str, timeout: float, /, *args: Any, **kw: Any) -> Any:
+    """The hook on the proxies of both kinds of RRef. `call` is `rpc_sync`, `rpc_async` or `remote`.
 
-    So it is given that function in disguise, once it no longer has to wait for the type.
+    Torch chains futures for `rpc_async` alone, and if they fail it never frees them. So it is given
+    that function in disguise, once it no longer has to wait for the type.
     """
-    proxy = internals.RRefProxy(rref, functools.partial(rpc.api.rpc_async), timeout)
+    stock = internals.call_method.stock
+    if call is not rpc.api.rpc_async:
+        return stock(rref, call, name, timeout, *args, **kw)
     result = CallFuture()
 
     def start(typed: Any) -> None:
         try:
             typed.wait()
-            failures.forward(getattr(proxy, name)(*args, **kwargs), result, rref._owner.name)
+            sent = stock(rref, functools.partial(call), name, timeout, *args, **kw)
+            failures.forward(sent, result, rref.owner_name())
         except Exception as error:
             fail(result, error)
 
