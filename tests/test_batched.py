@@ -423,6 +423,8 @@ def test_local_caller_may_reuse_any_standard_container_at_once():
     for n, (frames, counts, history, seen) in enumerate(map(await_future, calls)):
         assert list(frames) == [n] and frames.maxlen == 1 and counts.total() == n + 1
         assert history.tokens == sorted(seen["a"]) == [*range(n + 1)]
+    frames.append(frames)
+    assert all(twin[0] is twin is not frames for twin in for_two(identity, frames, frames))
     history.tokens.append(history)
     with pytest.raises(ValueError, match="contains itself"):
         applied(identity, history)
